@@ -1,0 +1,260 @@
+"""The LightningDataModule that pairs a labelled source with an unlabelled target."""
+
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from lightning import LightningDataModule
+from torch.utils.data import Dataset
+
+from dermadapt.data.augment import Augmenter, stored_side
+from dermadapt.data.batches import (
+    Batch,
+    FeatureInputs,
+    Inputs,
+    PixelInputs,
+    Samples,
+    ScoringBatches,
+    TrainingBatches,
+)
+from dermadapt.data.cohort import Cohort, Part, Split, build_cohort, mark
+from dermadapt.data.columns import Columns
+from dermadapt.data.domain import Domain, ImageFolders, read_domain
+from dermadapt.data.features import Extractor, Features
+from dermadapt.data.labels import Classes, find_classes
+from dermadapt.data.loader import Loader
+from dermadapt.data.pixels import Pixels, usable_cores
+from dermadapt.errors import InputError, check_at_least, some
+
+DomainLike = str | Path | pd.DataFrame | Dataset | Domain  # type: ignore[type-arg]
+
+DEFAULT_SIZE = 224
+# Enough for the criteria that need no labels, and a bound on what they cost each epoch.
+_MAX_WATCHED = 2000
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a model asks of the data, so that the user keeps nothing in step by hand."""
+
+    target: bool = True
+    second_view: bool = False
+    frozen: bool = False
+    classes: Classes | None = None
+    image_size: int | None = None
+    trained_on: frozenset[str] = frozenset()
+
+
+class DomainDataModule(LightningDataModule):
+    """Pairs class-balanced batches of a labelled source with batches of an unlabelled target.
+
+    Args:
+        source: The labelled domain, or a list of them. A domain is a table, a DataFrame, a folder
+            or a map-style `Dataset`.
+        target: The domain to adapt to. Its labels, if any, only ever score a finished model.
+        batch_size: Source images in a step on each device. The target adds as many.
+        image_size: The side of the network's input: a trained model's own, or else 224.
+        steps_per_epoch: Batches in an epoch.
+        seed: Fixes splits, batches, augmentation, dropout and new layers' weights. By default it
+            is the seed given to `seed_everything`, or 0.
+        classes: The classes to keep. By default, all of the source's.
+        positive: The class to detect. Melanoma, `malignant` and `1` beside `0` are recognised.
+        images: The folder, or folders, in which a table's images are.
+        image_column: The column of image paths or ids, if it has an unusual name.
+        label_column: The column of labels, likewise.
+        lesion_column: The column of lesion ids, likewise.
+        augment: Albumentations transforms that take the place of the study's crop and flip.
+        validation_share: The share of the source's lesions that is held out.
+        fold: Hold out this fold of the source for validation, and of the target for scoring.
+        folds: The number of folds.
+        max_per_class: Use at most this many images of each class from each source.
+        max_target: Adapt to at most this many target images. All are still predicted and scored.
+        num_workers: Loader processes. By default none on a CPU, and up to eight for each GPU.
+    """
+
+    def __init__(
+        self,
+        source: list[DomainLike] | DomainLike | None = None,
+        target: DomainLike | None = None,
+        batch_size: int = 16,
+        image_size: int | None = None,
+        steps_per_epoch: int = 1000,
+        seed: int | None = None,
+        classes: list[str | int] | None = None,
+        positive: str | int | None = None,
+        images: ImageFolders = None,
+        image_column: str | None = None,
+        label_column: str | None = None,
+        lesion_column: str | None = None,
+        augment: Any = None,
+        validation_share: float = 0.2,
+        fold: int | None = None,
+        folds: int = 5,
+        max_per_class: int | None = None,
+        max_target: int | None = None,
+        num_workers: int | None = None,
+    ) -> None:
+        super().__init__()
+        check_at_least(0, seed=seed, fold=fold, num_workers=num_workers)
+        check_at_least(1, steps_per_epoch=steps_per_epoch, max_target=max_target)
+        check_at_least(2, batch_size=batch_size, folds=folds, max_per_class=max_per_class)
+        check_at_least(8, image_size=image_size)
+        if not 0 <= validation_share < 1:
+            raise InputError(f"validation_share must be in [0, 1), not {validation_share}.")
+        if fold is not None and fold >= folds:
+            raise InputError(f"fold counts from 0, so it must be below {folds}, not {fold}.")
+        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
+        self.batch_size, self.steps_per_epoch = batch_size, steps_per_epoch
+        self.augment, self.num_workers = augment, num_workers
+        self.split = Split(self.seed, validation_share, fold, folds, max_per_class, max_target)
+        self.needs = Needs()
+        self.extractor: Extractor | None = None
+        self._source, self._target, self._image_size = source, target, image_size
+        self._keep, self._positive = [classes] if isinstance(classes, str) else classes, positive
+        self._images, self._columns = images, Columns(image_column, label_column, lesion_column)
+
+    @cached_property
+    def sources(self) -> list[Domain]:
+        """The labelled domains."""
+        given = self._source if isinstance(self._source, list | tuple) else [self._source]
+        return [read_domain(one, self._images, self._columns) for one in given if one is not None]
+
+    @cached_property
+    def target(self) -> Domain | None:
+        """The domain to adapt to."""
+        if self._target is None:
+            return None
+        return read_domain(self._target, self._images, self._columns)
+
+    @cached_property
+    def classes(self) -> Classes:
+        """The source's classes, or a trained model's if there is no source."""
+        trained = self.needs.classes
+        if not self.sources:
+            if trained is None:
+                raise InputError("There is no source. Give labelled images with --data.source.")
+            return trained
+        keep, positive = self._keep, self._positive
+        if trained is not None:
+            labels = {label for source in self.sources for label in source.rows["label"].unique()}
+            if labels.issuperset(trained.names):
+                keep, positive = keep or list(trained.names), positive or trained.positive
+        found = find_classes(self.sources, keep, positive)
+        if trained not in (None, found):
+            assert trained is not None
+            raise InputError(
+                f"The model was trained for the classes {some(trained.names, 12)} (positive: "
+                f"{trained.positive}), but the data has {some(found.names, 12)} (positive: "
+                f"{found.positive}). Use the data it was trained on, or train a new model."
+            )
+        return found
+
+    @property
+    def image_size(self) -> int:
+        """The side of the network's input."""
+        return self._image_size or self.needs.image_size or DEFAULT_SIZE
+
+    @property
+    def pixels(self) -> Pixels:
+        """The cached pictures. Fixed views start from the whole picture, and crops from more."""
+        return Pixels(self.image_size if self.needs.frozen else stored_side(self.image_size))
+
+    @cached_property
+    def cohort(self) -> Cohort:
+        """Every image's role. The first use decodes the images that the cache lacks."""
+        side, seen = self.pixels.side, self.needs.trained_on
+        return build_cohort(self.sources, self.target, self.classes, side, self.split, seen)
+
+    def source_marks(self) -> frozenset[str]:
+        """What lets a stored model recognise the source's pictures."""
+        scans = [source.scan(self.pixels.side) for source in self.sources]
+        used = [rows["digest"][rows["label"].isin(self.classes.names)] for rows in scans]
+        return frozenset(mark(digest) for digests in used for digest in digests)
+
+    def serve(self, needs: Needs) -> None:
+        """Fit the loaders to a model, or refuse if the two disagree."""
+        if needs.image_size and self._image_size not in (None, needs.image_size):
+            raise InputError(
+                f"The model was trained at {needs.image_size} pixels, but image_size is "
+                f"{self._image_size}. Leave image_size out."
+            )
+        if needs.frozen and self.augment is not None:
+            raise InputError(
+                "A frozen prefix is computed once, so it cannot be augmented at random. "
+                "Leave out augment, and choose the model's views instead."
+            )
+        if needs != self.needs:
+            self.needs, self.extractor = needs, None
+            for stale in ("classes", "cohort"):
+                self.__dict__.pop(stale, None)
+
+    def setup(self, stage: str | None = None) -> None:
+        """Read the tables, so that a wrong path fails at once."""
+        if self.target is None and stage in ("test", "predict"):
+            raise InputError(f"There is nothing to {stage}. Give images with --data.target.")
+        if not self.sources and stage in ("fit", "validate"):
+            raise InputError("There is no source. Give labelled images with --data.source.")
+
+    def train_dataloader(self) -> Loader[Batch]:
+        """Endless pairs of source and target samples, an epoch at a time."""
+        source, target = self.cohort.train, self.cohort.unlabelled if self.needs.target else None
+        if target is not None and not len(target):
+            raise InputError(
+                "There are no target images to adapt to. Give some that are not in the source "
+                "with --data.target, or use the strategy SourceOnly."
+            )
+        inputs = self._inputs([source] if target is None else [source, target], augmented=True)
+        rank = self.trainer.global_rank if self.trainer else 0
+        batches = TrainingBatches(
+            inputs, source, target, self.batch_size, self.needs.second_view, self.seed, rank
+        )
+        return Loader(batches, self.steps_per_epoch, self._batches_done, *self._worker_settings())
+
+    def validation_parts(self) -> dict[str, Part]:
+        """The held-out source, and unlabelled target images for criteria that need no labels."""
+        parts = {"source": self.cohort.validation}
+        if self.needs.target:
+            parts["target"] = self.cohort.unlabelled.first(_MAX_WATCHED)
+        return {name: part for name, part in parts.items() if len(part)}
+
+    def val_dataloader(self) -> list[Loader[Samples]]:
+        """A loader for each of `validation_parts`."""
+        return [self.scoring_loader(part) for part in self.validation_parts().values()]
+
+    def test_dataloader(self) -> Loader[Samples]:
+        """The target with its labels, which are -1 for images that must not be scored."""
+        return self.scoring_loader(self.cohort.test)
+
+    def predict_dataloader(self) -> Loader[Samples]:
+        """The whole target, in the input's order."""
+        return self.scoring_loader(self.cohort.predict)
+
+    def scoring_loader(self, part: Part) -> Loader[Samples]:
+        """This rank's share of some images, without augmentation."""
+        batches = ScoringBatches(self._inputs([part]), part, 2 * self.batch_size)
+        if self.trainer:
+            rank, world_size = self.trainer.global_rank, self.trainer.world_size
+            batches = replace(batches, rank=rank, world_size=world_size)
+        return Loader(batches, len(batches), int, *self._worker_settings())
+
+    def _inputs(self, parts: list[Part], augmented: bool = False) -> Inputs:
+        if self.extractor is None:
+            augmenter = Augmenter(self.augment, self.image_size) if augmented else None
+            return PixelInputs(self.pixels, self.image_size, augmenter)
+        features = Features(self.pixels, self.extractor.fingerprint, self.extractor.views)
+        features.fill((key for part in parts for key in part.keys), self.extractor.compute)
+        return FeatureInputs(features)
+
+    def _batches_done(self) -> int:
+        return (
+            self.trainer.fit_loop.epoch_loop.batch_progress.total.processed if self.trainer else 0
+        )
+
+    def _worker_settings(self) -> tuple[int, bool]:
+        if not (self.trainer and self.trainer.strategy.root_device.type == "cuda"):
+            return self.num_workers or 0, False
+        spare = min(8, usable_cores() // self.trainer.num_devices - 1)
+        return max(0, spare) if self.num_workers is None else self.num_workers, True

@@ -1,0 +1,125 @@
+"""Decodes each image once, into the cache, and recognises identical pictures."""
+
+import hashlib
+import os
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from dermadapt.cache import Shelf
+from dermadapt.data.decoding import UnreadableImageError, decode, decode_square
+from dermadapt.errors import InputError, counted, some
+from dermadapt.progress import track
+
+T = TypeVar("T")
+
+# Before an entry's pixels: the picture's digest, its full area, and whether it was decoded small.
+_HEADER = struct.Struct("<32sQ?")
+_CHUNK = 64
+
+
+class Pixels:
+    """Square `uint8` pictures of one size, keyed by the content of their files."""
+
+    def __init__(self, side: int) -> None:
+        self.side = side
+        self.shelf = Shelf(f"pixels-1-{side}")
+
+    def __getitem__(self, key: str) -> NDArray[np.uint8]:
+        """A read-only array of shape (side, side, 3)."""
+        flat = np.frombuffer(self.shelf[key], np.uint8, offset=_HEADER.size)
+        return flat.reshape(self.side, self.side, 3)
+
+    def scan(self, name: str, paths: Sequence[str]) -> pd.DataFrame:
+        """Cache what is not cached yet. Gives each file's `key`, `digest`, `area` and `reduced`."""
+        results = list(in_threads(self._record, paths, f"Reading {name}"))
+        faults = {p: str(r) for p, r in zip(paths, results, strict=True) if isinstance(r, str)}
+        if faults:
+            raise InputError(describe_faults(name, faults))
+        return pd.DataFrame(results, columns=["key", "digest", "area", "reduced"])
+
+    def _record(self, path: str) -> tuple[str, str, int, bool] | str:
+        try:
+            key = _file_key(path)
+            entry = self.shelf.get(key) or self._add(key, path)
+        except UnreadableImageError as fault:
+            return str(fault)
+        digest, area, reduced = _HEADER.unpack_from(entry)
+        return key, digest.hex(), area, reduced
+
+    def _add(self, key: str, path: str) -> bytes:
+        decoded = decode_square(path, self.side)
+        if _file_key(path) != key:
+            raise UnreadableImageError("changed while it was read")
+        entry = _HEADER.pack(*decoded[1:]) + decoded.image.tobytes()
+        self.shelf[key] = entry
+        return entry
+
+
+def identities(scanned: pd.DataFrame) -> list[str]:
+    """For each row of a scan with its `path`, text that only identical pictures share."""
+    digests = scanned["digest"].copy()
+    # A JPEG decoded at a smaller scale may still equal a lossless file of the same area.
+    unsure = scanned["reduced"] & scanned["area"].isin(scanned["area"][~scanned["reduced"]])
+    shelf, paths = Shelf("digests-1"), dict(zip(scanned["key"], scanned["path"], strict=True))
+
+    def full_digest(key: str) -> str:
+        if shelf.get(key) is None:
+            shelf[key] = decode(paths[key]).digest
+        return shelf[key].hex()
+
+    digests[unsure] = list(in_threads(full_digest, list(scanned["key"][unsure]), "Comparing"))
+    return list(digests)
+
+
+def find_faults(paths: Sequence[str]) -> dict[str, str]:
+    """What is wrong with each file that cannot be decoded."""
+
+    def fault(path: str) -> str:
+        try:
+            decode(path, at_least=1)
+        except UnreadableImageError as error:
+            return str(error)
+        return ""
+
+    found = zip(paths, in_threads(fault, paths, "Checking images"), strict=True)
+    return {path: cause for path, cause in found if cause}
+
+
+def describe_faults(name: str, faults: Mapping[str, str]) -> str:
+    """One message for all of a domain's bad files."""
+    named = [f"{path} ({cause})" for path, cause in faults.items()]
+    return (
+        f"{counted(len(faults), 'image')} of {name} cannot be read: {some(named)}. "
+        "Restore each, or leave it out."
+    )
+
+
+def in_threads(work: Callable[[str], T], items: Sequence[str], description: str) -> Iterator[T]:
+    """Map in order over a few threads, with progress. Decoding and hashing release the GIL."""
+
+    def results() -> Iterable[T]:
+        # In chunks, so that neither an error nor Ctrl-C waits for a long queue.
+        with ThreadPoolExecutor(min(8, usable_cores())) as pool:
+            for start in range(0, len(items), _CHUNK):
+                yield from pool.map(work, items[start : start + _CHUNK])
+
+    return track(results(), description, len(items))
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _file_key(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise UnreadableImageError(error.strerror) from error

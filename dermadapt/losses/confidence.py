@@ -1,0 +1,34 @@
+"""Losses on how sure the predictions are."""
+
+from torch import Tensor
+
+from dermadapt.losses.precision import in_float32
+
+
+@in_float32
+def entropy(logits: Tensor) -> Tensor:
+    """The entropy of each row's softmax, in nats: shape (n, classes) to (n,)."""
+    return -(logits.softmax(1) * logits.log_softmax(1)).sum(1)
+
+
+@in_float32
+def certainty_weights(logits: Tensor) -> Tensor:
+    """Detached sample weights 1 + exp(-entropy), scaled to a mean of 1."""
+    weights = 1 + (-entropy(logits.detach())).exp()
+    return weights / weights.mean()
+
+
+@in_float32
+def mcc(logits: Tensor, temperature: float = 2.5) -> Tensor:
+    """Minimum class confusion of target logits, shape (n, classes) (Jin et al., 2020).
+
+    >>> import torch
+    >>> mcc(torch.zeros(4, 2))
+    tensor(0.5000)
+    """
+    logits = logits / temperature
+    # Scaling a row of p'Wp to sum to 1 is a softmax over samples. Done in logs, it stays finite
+    # when no sample gives that class any probability.
+    membership = (logits.log_softmax(1) + certainty_weights(logits).log()[:, None]).softmax(0)
+    confusion = membership.T @ logits.softmax(1)
+    return (confusion.sum() - confusion.trace()) / len(confusion)

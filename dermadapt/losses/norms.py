@@ -1,0 +1,33 @@
+"""Losses on the size of features."""
+
+import torch
+from torch import Tensor
+
+from dermadapt.losses.precision import in_float32
+
+
+@in_float32
+def bsp(source: Tensor, target: Tensor) -> Tensor:
+    """The sum of both batches' largest squared singular values (Chen et al., 2019).
+
+    >>> bsp(2 * torch.eye(3), torch.eye(3))
+    tensor(5.)
+    """
+    return _top_eigenvalue(source @ source.T) + _top_eigenvalue(target @ target.T)
+
+
+@in_float32
+def afn(features: Tensor, step: float = 1.0) -> Tensor:
+    """Pull each feature's norm `step` further out (Xu et al., 2019).
+
+    The value is always `step` squared. Only the gradient matters.
+    """
+    norms: Tensor = torch.linalg.vector_norm(features, dim=1)
+    return (norms - norms.detach() - step).square().mean()
+
+
+def _top_eigenvalue(gram: Tensor) -> Tensor:
+    # The solver raises on an overflowed batch, which a gradient scaler would simply skip. It only
+    # supplies the direction, so an overflow still shows in the value.
+    direction: Tensor = torch.linalg.eigh(gram.detach().nan_to_num(0, 0, 0)).eigenvectors[:, -1]
+    return direction @ gram @ direction

@@ -1,0 +1,1 @@
+"""Backbone, neck and head; the predictor; and the LightningModule that trains them."""

@@ -1,0 +1,372 @@
+"""The one LightningModule: a predictor, trained on the source and aligned by strategies."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any, Self
+
+import pandas as pd
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import move_data_to_device, rank_zero_warn
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.optim import Optimizer
+
+from dermadapt.data.batches import Batch, Samples
+from dermadapt.data.cohort import Part, describe
+from dermadapt.data.datamodule import DomainDataModule, Needs
+from dermadapt.errors import DivergedError, InputError, check_at_least, some
+from dermadapt.files import StrPath
+from dermadapt.model import checkpoint as checkpoints
+from dermadapt.model.backbones import Backbone
+from dermadapt.model.blueprint import Blueprint
+from dermadapt.model.encoder import evaluating
+from dermadapt.model.metrics import labelled_scores, validation_scores
+from dermadapt.model.optimizers import Optimization
+from dermadapt.model.outputs import as_outputs, gather, joint_pass
+from dermadapt.model.predictor import Predictor
+from dermadapt.model.schedules import Timeline, check_length_is_stated, inverse_decay, run_length
+from dermadapt.model.support import RunSupport, seed_device, share_buffers
+from dermadapt.progress import say
+from dermadapt.strategies import Context, Neck, Outputs, Phase, Strategy, Survey
+from dermadapt.strategies.combination import Combination
+
+# Reading a loss back from a GPU stalls it, so there it is only looked at this often.
+_CHECK_EVERY = 50
+
+
+class DomainAdapter(LightningModule):
+    """Trains a classifier on the source while strategies adapt it to the target.
+
+    The defaults are the study's recipe. Layers are built when the data's classes are known.
+
+    Args:
+        strategy: A strategy, or a list whose losses add up. By default, no adaptation.
+        backbone: A timm name, a `Backbone`, your own module, or a list to put side by side.
+        pretrained: Whether to fetch timm's weights, or a file or folder to take them from.
+        trainable_blocks: Train only this many of the last blocks of a ViT, or stages of a ResNet
+            or ConvNeXt, and cache the outputs of the rest. Zero freezes any backbone whole.
+        views: With a frozen prefix, the fixed views that training draws from and prediction
+            averages over.
+        neck: The layers before the head. By default, those that the strategy prescribes.
+        optimizer: Makes an optimiser from parameter groups. By default, the study's SGD.
+        lr: The learning rate. By default the optimiser's own, which is 0.01 for the study's.
+        backbone_lr_scale: The backbone's rate as a share of that.
+        schedule: Maps the share of a phase that is done to a factor on the rate.
+        label_smoothing: The share of each source label that is spread over all classes.
+    """
+
+    predictor: Predictor
+
+    def __init__(
+        self,
+        strategy: Strategy | list[Strategy] | None = None,
+        backbone: str | Backbone | list[Backbone | str] | nn.Module = "resnet50.tv_in1k",
+        pretrained: bool | str = True,
+        trainable_blocks: int | None = None,
+        views: Sequence[str] = ("plain",),
+        neck: Neck | None = None,
+        optimizer: Callable[[Iterable], Optimizer] | None = None,  # type: ignore[type-arg]
+        lr: float | None = None,
+        backbone_lr_scale: float = 0.1,
+        schedule: Callable[[float], float] = inverse_decay,
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__()
+        check_at_least(0, lr=lr, backbone_lr_scale=backbone_lr_scale)
+        if not 0 <= label_smoothing < 1:
+            raise InputError(f"label_smoothing must be in [0, 1), not {label_smoothing}.")
+        self.strategies = Combination(strategy)
+        neck = neck or self.strategies.neck()
+        self.blueprint = Blueprint.of(backbone, pretrained, trainable_blocks, views, neck)
+        self.optimization = Optimization(optimizer, lr, backbone_lr_scale, schedule)
+        self.label_smoothing = label_smoothing
+        self.predictions: pd.DataFrame | None = None
+        self._target_size: int | None = None
+        self._phase = Phase()
+        self._scored: dict[int, list[Outputs]] = defaultdict(list)
+        self._unchecked: list[dict[str, Tensor]] = []
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: StrPath, map_location: Any = None, **settings: Any
+    ) -> Self:
+        """Load a model to predict or score with, offline and without its strategy's code.
+
+        If it was trained on your own module, pass one of the same shape as `backbone`.
+        """
+        settings.pop("weights_only", None)  # Lightning's own argument. Here it always holds.
+        model = cls(**settings)
+        stored = checkpoints.read_checkpoint(checkpoint_path)
+        model.predictor = checkpoints.restore_predictor(stored, model.blueprint.own_modules())
+        return model.to(map_location or "cpu").eval()
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Logits for `uint8` pixels, shape (n, 3, side, side)."""
+        return self.predictor.logits(images)
+
+    def outputs_for(self, part: Part) -> Outputs:
+        """Features and logits for some of the cohort, in evaluation mode and on every rank."""
+        loader = self.data.scoring_loader(part)
+        with evaluating(self.predictor.network):
+            batches = [self._encode(move_data_to_device(one, self.device)) for one in loader]
+        return gather(self, batches)
+
+    @property  # type: ignore[override]
+    def trainer(self) -> Trainer:
+        """The attached Trainer."""
+        return super().trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        # The only hook before Lightning turns a missing length into 1,000 epochs.
+        if trainer is not None and trainer.state.fn == "fit":
+            check_length_is_stated(trainer)
+        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
+
+    @property
+    def data(self) -> DomainDataModule:
+        """The DataModule of the run in progress."""
+        data = getattr(self.trainer, "datamodule", None)
+        if not isinstance(data, DomainDataModule):
+            raise InputError("Pass a DomainDataModule, as in trainer.fit(model, data).")
+        return data
+
+    # Building and loading
+
+    @property
+    def is_built(self) -> bool:
+        """Whether the layers exist, after `fit` began or weights were loaded."""
+        return "predictor" in self._modules
+
+    def setup(self, stage: str) -> None:
+        if stage != "fit":
+            if self.is_built:
+                self._tell_data()
+            return
+        data = self.data
+        self._tell_data()
+        self._say(describe(data.cohort.summary))
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(data.seed)
+            if not self.is_built:
+                self.predictor = self.blueprint.build(data.classes, data.image_size)
+            self._build_strategies(len(data.target or ()))
+        self.predictor.calibrate(torch.eye(len(data.classes.names)), 0, None)
+        self.predictor.trained_on |= data.source_marks()
+        self._tell_data()
+        self.timeline = Timeline(
+            self.strategies.phases, run_length(self.trainer, data.steps_per_epoch)
+        )
+        if not self.training:
+            self.train()
+
+    def _say(self, lines: list[str]) -> None:
+        if self.trainer.is_global_zero:
+            say(*lines)
+
+    def _build_strategies(self, target_size: int) -> None:
+        network = self.predictor.network
+        if target_size != self._target_size:
+            self._target_size = target_size
+            context = Context(
+                network.feature_width, network.head.out_features, target_size, network
+            )
+            for strategy in self.strategies.each():
+                strategy.setup(context)
+
+    def _tell_data(self) -> None:
+        needs = Needs(
+            target=any(s.uses_target for s in self.strategies.each()),
+            second_view=any(s.uses_second_view for s in self.strategies.each()),
+            frozen=self.blueprint.trainable_blocks is not None,
+        )
+        if self.is_built:
+            self.predictor.serve(self.data, needs)
+        else:
+            self.data.serve(needs)
+
+    def get_extra_state(self) -> Tensor:
+        """Lets a state dict rebuild the layers, which `ddp_spawn`'s main process never built."""
+        header = checkpoints.header(self.predictor) if self.is_built else None
+        text = json.dumps([header, self._target_size])
+        return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Nothing is left to do: `load_state_dict` has already used it."""
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Load weights, building the layers first if they do not exist yet."""
+        if not self.is_built:
+            header, target_size = json.loads(state_dict["_extra_state"].cpu().numpy().tobytes())
+            stored = {checkpoints.KEY: header, "state_dict": state_dict}
+            self.predictor = checkpoints.restore_predictor(stored, self.blueprint.own_modules())
+            self._build_strategies(target_size or 0)
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._check_losses()
+        checkpoint[checkpoints.KEY] = checkpoints.header(self.predictor)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.trainer.state.fn == "fit":
+            checkpoints.check_resumable(checkpoint, self.predictor, self.state_dict())
+            return
+        self.predictor = checkpoints.restore_predictor(checkpoint, self.blueprint.own_modules())
+        checkpoint["state_dict"] = self.state_dict()
+        self._tell_data()
+
+    def configure_callbacks(self) -> list[Callback]:
+        present = any(isinstance(c, RunSupport) for c in getattr(self.trainer, "callbacks", []))
+        return [] if present else [RunSupport()]
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        network = self.predictor.network
+        # Lightning cannot clip gradients that a fused optimiser unscales itself.
+        fused = self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
+        optimizer, scheduler = self.optimization.build(
+            network.backbone, [network.neck, network.head, self.strategies], self.timeline, fused
+        )
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
+        }
+
+    # Training
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        seed_device(self.device, batch.seed)
+        self._phase, progress, is_first = self.timeline.at(self.global_step)
+        starts_phase = is_first and batch_idx % self.trainer.accumulate_grad_batches == 0
+        starts_epoch = batch.number % self.trainer.num_training_batches == 0
+        for strategy in self.strategies.each():
+            strategy.progress = progress
+        if starts_phase or starts_epoch:
+            share_buffers(self)
+            survey = Survey(
+                cache(lambda: self.outputs_for(self.data.cohort.unlabelled)),
+                cache(lambda: self.outputs_for(self.data.cohort.validation)),
+            )
+            for strategy in self.strategies.each():
+                if starts_phase:
+                    strategy.start_phase(self._phase, self.predictor.network)
+                if starts_epoch or self._phase.adapts:
+                    strategy.start_epoch(survey)
+
+    def training_step(self, batch: Batch) -> Tensor:
+        source, target = self._run_network(batch)
+        losses = {} if target is None else self.strategies.losses(source, target)
+        if self._phase.supervised:
+            assert source.labels is not None
+            each = F.cross_entropy(
+                source.logits.float(),
+                source.labels,
+                reduction="none",
+                label_smoothing=self.label_smoothing,
+            )
+            losses["classification"] = (each * self.strategies.source_weights(source)).mean()
+        total = torch.stack(list(losses.values())).sum()
+        self._unchecked.append({name: loss.detach() for name, loss in losses.items()})
+        if self.device.type == "cpu" or len(self._unchecked) >= _CHECK_EVERY:
+            self._check_losses()
+        logged = {"train/loss": total, **{f"train/{name}": x for name, x in losses.items()}}
+        self.log_dict(logged, prog_bar=True, batch_size=len(source.logits))
+        return total
+
+    def _run_network(self, batch: Batch) -> tuple[Outputs, Outputs | None]:
+        network, source, target = self.predictor.network, batch.source, batch.target
+        if target is None or not self._phase.adapts:
+            return as_outputs(source, *network(source.images)), None
+        source_network = self.strategies.source_network(network)
+        if source_network is network:
+            return joint_pass(network, source, target)
+        return (
+            as_outputs(source, *source_network(source.images)),
+            as_outputs(target, *network(target.images)),
+        )
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        if not self._phase.supervised:
+            self.predictor.network.head.zero_grad(set_to_none=True)
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super().optimizer_step(*args, **kwargs)
+        for strategy in self.strategies.each():
+            strategy.after_step(self.predictor.network)
+
+    def on_train_epoch_end(self) -> None:
+        self._check_losses()
+        share_buffers(self)
+
+    def _check_losses(self) -> None:
+        steps, self._unchecked = self._unchecked, []
+        values = [loss for losses in steps for loss in losses.values()]
+        if values and not torch.stack(values).isfinite().all():
+            first = next(s for s in steps if not all(x.isfinite() for x in s.values()))
+            names = [name for name, loss in first.items() if not loss.isfinite()]
+            raise DivergedError(
+                f"The loss ({some(names)}) became NaN or infinite by step {self.global_step}, so "
+                "the run was stopped. Lower the learning rate or the strategy's weight."
+            )
+
+    # Scoring
+
+    def _encode(self, samples: Samples) -> Outputs:
+        if not self.is_built:
+            raise InputError("The model is untrained. Fit it first, or give a checkpoint.")
+        features, logits = self.predictor.encode(samples.images)
+        return Outputs(features, logits, None, samples.index, samples.domain, samples.labels)
+
+    def _collected(self, loader: int = 0) -> Outputs | None:
+        batches = self._scored.pop(loader, None)
+        return gather(self, batches) if batches else None
+
+    def _log_scores(self, prefix: str, scores: dict[str, float]) -> None:
+        # Every rank has the same values, so their maximum is exact.
+        named = {f"{prefix}/{name}": value for name, value in scores.items()}
+        self.log_dict(named, sync_dist=True, reduce_fx="max")
+
+    def on_validation_start(self) -> None:
+        self._scored.clear()
+        share_buffers(self)
+
+    def validation_step(self, batch: Samples, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._scored[dataloader_idx].append(self._encode(batch))
+
+    def on_validation_epoch_end(self) -> None:
+        found = {name: self._collected(n) for n, name in enumerate(self.data.validation_parts())}
+        scores = validation_scores(self.predictor, found.get("source"), found.get("target"))
+        self._log_scores("val", scores)
+
+    def on_test_start(self) -> None:
+        self._scored.clear()
+        self._say(describe(self.data.cohort.summary[-1:]))
+
+    def test_step(self, batch: Samples) -> None:
+        self._scored[0].append(self._encode(batch))
+
+    def on_test_epoch_end(self) -> None:
+        outputs = self._collected()
+        if scores := outputs and labelled_scores(self.predictor, outputs):
+            self._log_scores("target", scores)
+        else:
+            rank_zero_warn("No target image has a label to score. Use predict for predictions.")
+
+    def on_predict_start(self) -> None:
+        self._scored.clear()
+
+    def predict_step(self, batch: Samples) -> Tensor:
+        """The batch's probabilities. Afterwards, `predictions` has the table of all images."""
+        self._scored[0].append(outputs := self._encode(batch))
+        return outputs.logits.softmax(1)
+
+    def on_predict_epoch_end(self) -> None:
+        outputs, target = self._collected(), self.data.target
+        assert outputs is not None and outputs.index is not None and target is not None
+        images = target.rows["image"].iloc[outputs.index.cpu().numpy()]
+        self.predictions = self.predictor.table(list(images), outputs.logits)

@@ -1,0 +1,142 @@
+"""Checkpoints as plain data: written whole, and read without running anything in them."""
+
+import io
+import pickle
+import zipfile
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import lightning
+import torch
+from torch import nn
+
+from dermadapt.data.domain import existing
+from dermadapt.data.labels import Classes
+from dermadapt.errors import InputError, some
+from dermadapt.files import StrPath, replacing
+from dermadapt.model.backbones import Backbone
+from dermadapt.model.encoder import build_encoder
+from dermadapt.model.predictor import Predictor
+from dermadapt.model.views import check_views
+from dermadapt.strategies import Neck
+
+FORMAT = 1
+KEY = "dermadapt"
+_WEIGHTS = "predictor."
+
+
+def header(predictor: Predictor) -> dict[str, Any]:
+    """What a checkpoint holds under `KEY`."""
+    return {"format": FORMAT, **predictor.describe()}
+
+
+def save_predictor(path: StrPath, predictor: Predictor) -> None:
+    """Write a checkpoint that predicts but does not resume."""
+    weights = predictor.state_dict(prefix=_WEIGHTS)
+    # Lightning's Trainer looks for its version in any checkpoint that it is given.
+    version = {"pytorch-lightning_version": lightning.__version__}
+    write_checkpoint(path, {KEY: header(predictor), "state_dict": weights, **version})
+
+
+def write_checkpoint(path: StrPath, checkpoint: dict[str, Any]) -> None:
+    """Write a checkpoint whole or not at all."""
+    # Through memory, because torch reports a full disk as an internal error.
+    buffer = io.BytesIO()
+    torch.save(checkpoint, buffer)
+    with replacing(path) as scratch:
+        scratch.write_bytes(buffer.getbuffer())
+
+
+def read_checkpoint(path: StrPath) -> dict[str, Any]:
+    """A checkpoint's contents, or an error that says why it is not one of ours."""
+    file = existing(path)
+    if file.is_dir():
+        raise InputError(f"{path} is a folder. Give the .ckpt file in it.")
+    try:
+        with zipfile.ZipFile(file) as archive:
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile
+            if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+                raise pickle.UnpicklingError
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"{path} holds Python objects, which could run code, so it was not loaded. "
+            "Give a checkpoint that dermadapt wrote."
+        ) from error
+    except (zipfile.BadZipFile, RuntimeError, EOFError) as error:
+        raise InputError(
+            f"{path} is truncated, damaged or not a checkpoint. Copy it again, or train again."
+        ) from error
+    stored_header(checkpoint, str(path))
+    return dict(checkpoint)
+
+
+def stored_header(checkpoint: Any, name: str = "The checkpoint") -> dict[str, Any]:
+    """The header of a checkpoint whose format this release reads."""
+    stored = checkpoint.get(KEY) if isinstance(checkpoint, dict) else None
+    if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
+        raise InputError(f"{name} is not a dermadapt checkpoint. Give one from adapt or fit.")
+    if stored["format"] > FORMAT:
+        raise InputError(
+            f"{name} has the newer format {stored['format']}, and this release reads up to "
+            f"{FORMAT}. Upgrade dermadapt."
+        )
+    return stored
+
+
+def restore_predictor(checkpoint: dict[str, Any], own: Sequence[nn.Module] = ()) -> Predictor:
+    """Rebuild a stored predictor offline. `own` has the user's own backbones, if it used any."""
+    stored = stored_header(checkpoint)
+    try:
+        if stored["backbones"].count(None) > len(own):
+            raise InputError(
+                "This model was trained on your own backbone module. Load it from Python with "
+                "DomainAdapter.load_from_checkpoint(path, backbone=module)."
+            )
+        modules = iter(own)
+        backbones = [next(modules) if b is None else Backbone(**b) for b in stored["backbones"]]
+        # The initial weights are overwritten, and drawing them must not move the user's generator.
+        with torch.random.fork_rng(devices=[]):
+            encoder = build_encoder(
+                backbones, False, stored["trainable_blocks"], stored["image_size"]
+            )
+            classes = Classes(tuple(stored["classes"]), stored["positive"])
+            neck, views = Neck(**stored["neck"]), check_views(stored["views"])
+            predictor = Predictor(encoder, neck, classes, views)
+        weights = checkpoint["state_dict"].items()
+        predictor.load_state_dict(
+            {k.removeprefix(_WEIGHTS): v for k, v in weights if k.startswith(_WEIGHTS)}
+        )
+        predictor.threshold = stored["threshold"]
+        predictor.trained_on = frozenset(stored["trained_on"])
+    except (AttributeError, KeyError, RuntimeError, TypeError) as error:
+        raise InputError(
+            f"The checkpoint does not fit the model it describes: {str(error)[:300]} "
+            "If it used your own backbone, pass the same one. If not, copy the file again."
+        ) from error
+    return predictor
+
+
+def check_resumable(
+    checkpoint: dict[str, Any], predictor: Predictor, state: Mapping[str, Any]
+) -> None:
+    """Refuse to resume a run whose classes, layers or strategies are not this run's."""
+    stored, current = stored_header(checkpoint), predictor.describe()
+    if "optimizer_states" not in checkpoint:
+        raise InputError("This checkpoint holds only a model, so it cannot be resumed. Omit it.")
+    for name in ("classes", "positive", "image_size", "backbones", "trainable_blocks", "views"):
+        if stored[name] != current[name]:
+            raise InputError(
+                f"The checkpoint was trained with {name} {stored[name]}, but this run has "
+                f"{current[name]}. Resume with the config and data that began the run."
+            )
+    shapes = [
+        {(key, tensor.shape) for key, tensor in weights.items() if key != "_extra_state"}
+        for weights in (checkpoint["state_dict"], state)
+    ]
+    if different := sorted({key for key, _ in shapes[0] ^ shapes[1]}):
+        raise InputError(
+            f"The checkpoint has another strategy or neck than this run ({some(different, 2)}). "
+            "Resume with the config that began the run."
+        )

@@ -1,0 +1,57 @@
+"""Faster ways to do the same arithmetic on a CPU."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@contextmanager
+def keeping_memory() -> Iterator[None]:
+    """Stop glibc from handing large blocks back to the system, which then zeroes them again.
+
+    Each layer's output is such a block. Does nothing with any other C library.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        # glibc's default, and the most that its trim threshold grows to by itself.
+        libc.mallopt(_M_MMAP_MAX, 65536)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        libc.malloc_trim(0)
+
+
+class ConvolvedLinear(nn.Linear):
+    """A Linear layer that runs as a 1 x 1 convolution on AVX-512 processors.
+
+    Torch sends matrix products to MKL, which leaves half of an AMD core's vector width unused,
+    and convolutions to oneDNN, which does not.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.device.type != "cpu" or input.ndim < 3 or torch.compiler.is_exporting():
+            return super().forward(input)
+        column = input.reshape(1, -1, 1, self.in_features).permute(0, 3, 1, 2)
+        output = F.conv2d(column, self.weight[:, :, None, None], self.bias)
+        return output.permute(0, 2, 3, 1).reshape(*input.shape[:-1], self.out_features)
+
+
+def prefer_fast_kernels(model: nn.Module) -> nn.Module:
+    """Set a timm model up for the fastest kernels. Its weights keep their names and values."""
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        for module in model.modules():
+            if type(module) is nn.Linear:
+                module.__class__ = ConvolvedLinear
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]

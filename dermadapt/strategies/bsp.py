@@ -1,0 +1,33 @@
+"""Chen, Wang, Long and Wang, "Transferability vs. Discriminability"."""
+
+from torch import Tensor
+
+from dermadapt.losses import bsp
+from dermadapt.strategies.base import Outputs, Phase
+from dermadapt.strategies.dann import DANN
+from dermadapt.strategies.parts import WARM_START
+
+
+class BSP(DANN):
+    """DANN with a penalty on each batch's largest singular value (Chen et al., ICML 2019).
+
+    Args:
+        weight: The factor on the whole loss.
+        hidden: The width of the discriminator's two hidden layers.
+        penalty: The factor on the spectral penalty within it.
+        warm_start: The share of the run that first trains on the source, at a tenth of the rate.
+    """
+
+    def __init__(
+        self,
+        weight: float = 1.0,
+        hidden: int = 1024,
+        penalty: float = 2e-4,
+        warm_start: float = WARM_START,
+    ) -> None:
+        super().__init__(weight, hidden)
+        self.penalty = penalty
+        self.phases = (Phase(warm_start, adapts=False, rate=0.1), Phase(1 - warm_start))
+
+    def loss(self, source: Outputs, target: Outputs) -> Tensor:
+        return super().loss(source, target) + self.penalty * bsp(source.features, target.features)

@@ -1,0 +1,14 @@
+"""No adaptation: the study's baseline, "Src"."""
+
+from torch import Tensor
+
+from dermadapt.strategies.base import Outputs, Strategy
+
+
+class SourceOnly(Strategy):
+    """Trains on the source alone. Target images never enter the network."""
+
+    uses_target = False
+
+    def loss(self, source: Outputs, target: Outputs) -> Tensor:
+        return source.logits.new_zeros(())

@@ -1,0 +1,1 @@
+"""Whole jobs, each the Python function behind a command."""

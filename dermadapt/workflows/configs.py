@@ -1,0 +1,94 @@
+"""Reads YAML configs, and turns the parser's complaints into one clear error."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.cli import LightningArgumentParser
+
+from dermadapt.data.domain import existing
+from dermadapt.errors import InputError, some
+from dermadapt.files import StrPath
+from dermadapt.strategies.combination import built_in
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which PyYAML would keep the last without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        if repeated := sorted({key for key in keys if keys.count(key) > 1}):
+            raise yaml.YAMLError(f"{some(repeated)} is given twice")
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: StrPath) -> dict[str, Any]:
+    """A config's settings. Python files beside it become importable by `class_path`."""
+    file = existing(path)
+    try:
+        config = yaml.load(file.read_bytes(), _Loader)
+    except yaml.YAMLError as error:
+        cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
+        raise InputError(
+            f"{path} is not valid YAML: {cause}. Save it as UTF-8, indent with spaces, "
+            "and put Windows paths in single quotes."
+        ) from error
+    if not isinstance(config, dict | None):
+        raise InputError(f"{path} must hold settings, as lines of `name: value`.")
+    make_importable(file.parent)
+    return config or {}
+
+
+def make_importable(folder: Path) -> None:
+    """Let a `class_path` find the user's files. Installed packages keep their precedence."""
+    if (name := str(folder.absolute())) not in sys.path:
+        sys.path.append(name)
+
+
+class ConfigParser(LightningArgumentParser):
+    """Lightning's parser, with errors that give the cause and no page of usage."""
+
+    def parse_args(self, args: Any = None, *more: Any, **options: Any) -> Any:
+        """Check each config file first, since our reader's errors are clearer."""
+        words = [part for word in args or [] for part in str(word).split("=", 1)]
+        for option, value in pairwise(words):
+            if option in ("--config", "-c") and not value.lstrip().startswith("{"):
+                read_yaml(value)
+        return super().parse_args(args, *more, **options)
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        """Raise an `InputError`."""
+        raise InputError(_condensed(message)) from ex
+
+
+def _condensed(message: str) -> str:
+    # For a setting that takes several types, the parser lists why each of them did not fit.
+    lines = [line.strip(" -:") for line in message.splitlines()]
+    noise = r"Does not validate|Subtypes|Errors|Given value type|Expected a <class|Problem with|$"
+    cause = ": ".join(dict.fromkeys(line for line in lines if not re.match(noise, line)))[:600]
+    if "model.strategy" in message and re.search("import path|No module|no attribute", message):
+        return (
+            f"Unknown strategy. Choose from {some(built_in(), 30)}, or give your own class as "
+            f"my_file.MyStrategy, with my_file.py here or beside the config. ({cause})"
+        )
+    return f"{cause.rstrip('.')}. See --help for the settings."
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Report a constructor's refusal of its settings as the user's error."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (MisconfigurationException, ValueError) as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None and not isinstance(cause, InputError):
+            cause = cause.__cause__
+        raise InputError(str(cause if isinstance(cause, InputError) else error)) from error

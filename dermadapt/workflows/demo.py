@@ -1,0 +1,51 @@
+"""The whole job on generated images, offline."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pandas as pd
+
+from dermadapt.data.datamodule import DomainDataModule
+from dermadapt.data.synthetic import write_clinics
+from dermadapt.errors import InputError, check_at_least
+from dermadapt.files import StrPath
+from dermadapt.model.adapter import DomainAdapter
+from dermadapt.model.metrics import labelled_scores
+from dermadapt.progress import say, task
+from dermadapt.strategies import DANN, SourceOnly
+from dermadapt.workflows.training import train
+
+_STEPS = 500
+
+
+def demo(out: StrPath | None = None, seed: int = 0) -> pd.DataFrame:
+    """Train on one generated clinic without and with adaptation to another, and score both.
+
+    Args:
+        out: A new folder in which to keep the images, with `source.csv` and `target.csv`.
+        seed: Fixes the images and the training.
+
+    Returns:
+        A row of scores for each model and clinic.
+    """
+    check_at_least(0, seed=seed)
+    if out is not None and Path(out).exists() and any(Path(out).iterdir()):
+        raise InputError(f"{out} is not empty. Choose another --out.")
+    with TemporaryDirectory() as scratch:
+        source, target = write_clinics(Path(out or scratch), seed=seed)
+        say("Drew lesions at two clinics. The second one's camera adds a blue cast.")
+        rows = []
+        for name, strategy in {"not adapted": SourceOnly(), "adapted": DANN(hidden=128)}.items():
+            data = DomainDataModule(
+                source, target, image_size=32, steps_per_epoch=_STEPS, seed=seed
+            )
+            model = DomainAdapter(strategy, "test_resnet", pretrained=False, backbone_lr_scale=1)
+            with task(f"Training ({name})", _STEPS) as advance:
+                train(model, data, advance, max_epochs=1)
+            for clinic, part in {
+                "source": data.cohort.validation,
+                "target": data.cohort.test,
+            }.items():
+                scores = labelled_scores(model.predictor, model.outputs_for(part))
+                rows.append({"model": name, "clinic": clinic, **scores})
+    return pd.DataFrame(rows)

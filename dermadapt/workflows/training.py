@@ -1,0 +1,60 @@
+"""Runs the one training loop from inside a workflow, without logs, checkpoints or chatter."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from lightning import Callback, Trainer
+
+from dermadapt.data.datamodule import DomainDataModule
+from dermadapt.model.adapter import DomainAdapter
+from dermadapt.progress import LOGGER, Advance
+
+_BARE = {
+    "devices": 1,
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "num_sanity_val_steps": 0,
+}
+
+
+def train(
+    model: DomainAdapter,
+    data: DomainDataModule,
+    advance: Advance | None = None,
+    callbacks: Sequence[Callback] = (),
+    **settings: Any,
+) -> Trainer:
+    """Fit a model, calling `advance` for each batch. `settings` go to the Trainer."""
+    with quietly():
+        counting = [] if advance is None else [_Counting(advance)]
+        trainer = Trainer(**{**_BARE, **settings}, callbacks=[*callbacks, *counting])
+        trainer.fit(model, data)
+    return trainer
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hold back the messages and advice that every single run would repeat."""
+    levels = {(log := logging.getLogger(n)): log.level for n in ("lightning.pytorch", LOGGER)}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="lightning")
+            yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)
+
+
+class _Counting(Callback):
+    def __init__(self, advance: Advance) -> None:
+        self.advance = advance
+
+    def on_train_batch_end(self, *_args: Any, **_kwargs: Any) -> None:
+        self.advance(1)
