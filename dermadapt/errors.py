@@ -36,3 +36,10 @@ def check_at_least(minimum: float, **settings: float | None) -> None:
     for name, value in settings.items():
         if value is not None and not value >= minimum:
             raise InputError(f"{name} must be at least {minimum}, not {value}.")
+
+
+def missing_extra(job: str, extra: str) -> InputError:
+    """The error for a job whose optional packages are not installed."""
+    return InputError(
+        f'{job} needs the "{extra}" extra. In a clone of dermadapt, run: pip install ".[{extra}]"'
+    )

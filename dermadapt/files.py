@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from dermadapt.errors import InputError
@@ -70,6 +71,27 @@ def refuse_existing(paths: Iterable[Path], overwrite: bool) -> None:
         folder = next(parent for parent in path.absolute().parents if parent.exists())
         if not folder.is_dir() or not os.access(folder, os.W_OK):
             raise InputError(f"{folder} is not a folder you can write to. Choose another --out.")
+
+
+class ResultFolder:
+    """A folder of files that belong together, and so appear together."""
+
+    def __init__(self, path: StrPath, names: Iterable[str], overwrite: bool) -> None:
+        self.path = Path(path).expanduser()
+        # Present only while files are moved in. What a kill then leaves is no result to protect.
+        self._marker = self.path / ".incomplete"
+        refuse_existing([self.path / name for name in names], overwrite or self._marker.exists())
+
+    @contextmanager
+    def writing(self) -> Iterator[Path]:
+        """Yield a scratch folder whose files are moved in once all have been written."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".", suffix=".part", dir=self.path) as scratch:
+            yield Path(scratch)
+            self._marker.touch()
+            for file in sorted(Path(scratch).iterdir()):
+                file.replace(self.path / file.name)
+            self._marker.unlink()
 
 
 def _escape_cell(cell: Any) -> Any:

@@ -69,9 +69,6 @@ def _adapt(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--prevalence", type=float, help="the share of the target that is melanoma, if known"
     )
-    parser.add_argument(
-        "--thorough", action="store_true", help="take several times longer for a better model"
-    )
     _backbone(parser)
     add_classes(parser)
     add_reading(parser)

@@ -1,10 +1,12 @@
 """Each command calls its Python function and prints the result."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import dermadapt
 from dermadapt import cache as store
 from dermadapt.cli.terminal import show, show_table
+from dermadapt.errors import InputError, counted
 
 _SCORES = {
     "auroc": "AUROC",
@@ -19,6 +21,39 @@ def demo(**options: Any) -> None:
     scores = dermadapt.demo(**options)[["model", "clinic", *_SCORES]]
     show_table(["model", "clinic", *_SCORES.values()], scores.itertuples(index=False))
     show("These are generated images. For real ones: dermadapt adapt SOURCE TARGET --out DIR")
+
+
+def adapt(domains: Sequence[str] = (), **options: Any) -> None:
+    if len(domains) == 1:
+        raise InputError("Give a labelled source and then a target: adapt SOURCE TARGET.")
+    *sources, target = domains or [None]
+    result = dermadapt.adapt(sources or None, target, **options)
+    metrics = result.metrics
+    show(metrics["reason"])
+    if metrics["positive"] is not None:
+        show(f"{metrics['flagged_share']:.0%} of the images are flagged as {metrics['positive']}.")
+    if metrics["target"] is None:
+        show("No target image has a label to score, so the accuracy at this clinic is unknown.")
+    else:
+        _show_scores(metrics["candidates"])
+    show(f"Wrote the model, its predictions and {result.folder / 'report.html'}")
+
+
+def classify(**options: Any) -> None:
+    result = dermadapt.classify(**options)
+    if result.scores is not None:
+        _show_scores({"stored": result.scores})
+    show(f"Wrote {counted(len(result.predictions), 'prediction')} to {options['out']}")
+
+
+def export(**options: Any) -> None:
+    show(f"Wrote {dermadapt.export(**options)}")
+
+
+def _show_scores(models: dict[str, dict[str, Any]]) -> None:
+    columns = {**_SCORES, "brier": "Brier"}
+    rows = ([name, *(scores[key] for key in columns)] for name, scores in models.items())
+    show_table(["model", *columns.values()], rows)
 
 
 def cache(clear: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -69,7 +70,8 @@ def _lines(description: str, total: int) -> Iterator[progress.Advance]:
         done += count
         if (now := time.monotonic()) - shown > _LOG_SECONDS:
             shown, left = now, timedelta(seconds=round((now - started) * (total - done) / done))
-            progress.say(f"{description}: {done:,} of {total:,}, about {left} left")
+            line = f"{description}: {done:,} of {total:,}, about {left} left"
+            print(progress.printable(line), file=sys.stderr)
 
     yield advance
 

@@ -88,33 +88,28 @@ class FeatureInputs:
         return torch.stack([self.features.get(keys, repeat(v)) for v in self.features.views], 1)
 
 
+@dataclass
 class TrainingBatches(torch.utils.data.Dataset[Batch]):
     """Pairs class-balanced source images with uniformly drawn target images."""
 
-    def __init__(
-        self,
-        inputs: Inputs,
-        source: Part,
-        target: Part | None,
-        batch_size: int,
-        second_view: bool,
-        seed: int,
-        rank: int,
-    ) -> None:
-        assert source.labels is not None
-        self.inputs, self.source, self.target = inputs, source, target
-        self.batch_size, self.second_view, self.seed, self.rank = (
-            batch_size,
-            second_view,
-            seed,
-            rank,
-        )
+    inputs: Inputs
+    source: Part
+    target: Part | None
+    batch_size: int
+    balance: bool
+    second_view: bool
+    seed: int
+    rank: int
+
+    def __post_init__(self) -> None:
+        assert self.source.labels is not None
+        domains, labels = self.source.domain, self.source.labels * self.balance
         self.rows_by_source_and_class = [
             [
-                np.flatnonzero((source.domain == domain) & (source.labels == label))
-                for label in np.unique(source.labels[source.domain == domain])
+                np.flatnonzero((domains == d) & (labels == c))
+                for c in np.unique(labels[domains == d])
             ]
-            for domain in np.unique(source.domain)
+            for d in np.unique(domains)
         ]
 
     def __getitem__(self, number: int) -> Batch:

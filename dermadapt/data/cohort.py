@@ -29,11 +29,12 @@ class Part:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def first(self, count: int) -> "Part":
-        """The first images. Their order follows a hash, so this is a random sample."""
-        labels = None if self.labels is None else self.labels[:count]
-        index, domain, groups = (a[:count] for a in (self.index, self.domain, self.groups))
-        return Part(self.keys[:count], index, domain, groups, labels)
+    def sample(self, count: int) -> "Part":
+        """At most `count` images, evenly spaced. Their order follows a hash, so this is random."""
+        rows = np.linspace(0, len(self), min(count, len(self)), endpoint=False).astype(int)
+        labels = None if self.labels is None else self.labels[rows]
+        keys = [self.keys[row] for row in rows]
+        return Part(keys, self.index[rows], self.domain[rows], self.groups[rows], labels)
 
     @classmethod
     def of(cls, rows: pd.DataFrame, labelled: bool) -> "Part":
@@ -169,11 +170,12 @@ def _divide_source(
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     source = source.sort_values(["domain", "identity"], kind="stable")
     strata = (source["domain"] * len(classes.names) + source["number"]).to_numpy(np.int64)
-    ranks = shuffled_ranks(source["group"].to_numpy(), strata, split.seed)
-    kept = first_images(ranks, strata, split.max_per_class)
-    if not kept.all():
+    if split.max_per_class is not None:
+        # The same images under every seed, so that another seed finds their features cached.
+        ranks = shuffled_ranks(source["group"].to_numpy(), strata, seed=0)
+        kept = first_images(ranks, strata, split.max_per_class)
         source, strata = source[kept], strata[kept]
-        ranks = shuffled_ranks(source["group"].to_numpy(), strata, split.seed)
+    ranks = shuffled_ranks(source["group"].to_numpy(), strata, split.seed + 1)
     held = held_out(ranks, split.validation_share, split.fold, split.folds)
     trained = set(source["number"][~held])
     if len(source) and (lost := [c for n, c in enumerate(classes.names) if n not in trained]):

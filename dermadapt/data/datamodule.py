@@ -6,8 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from lightning import LightningDataModule
+from torch import Tensor
 from torch.utils.data import Dataset
 
 from dermadapt.data.augment import Augmenter, stored_side
@@ -34,6 +36,7 @@ DomainLike = str | Path | pd.DataFrame | Dataset | Domain  # type: ignore[type-a
 DEFAULT_SIZE = 224
 # Enough for the criteria that need no labels, and a bound on what they cost each epoch.
 _MAX_WATCHED = 2000
+_STATISTICS_SAMPLE = 1000
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ class DomainDataModule(LightningDataModule):
         label_column: The column of labels, likewise.
         lesion_column: The column of lesion ids, likewise.
         augment: Albumentations transforms that take the place of the study's crop and flip.
+        balance: Draw each class of the source equally often, and not each image.
         validation_share: The share of the source's lesions that is held out.
         fold: Hold out this fold of the source for validation, and of the target for scoring.
         folds: The number of folds.
@@ -90,6 +94,7 @@ class DomainDataModule(LightningDataModule):
         label_column: str | None = None,
         lesion_column: str | None = None,
         augment: Any = None,
+        balance: bool = True,
         validation_share: float = 0.2,
         fold: int | None = None,
         folds: int = 5,
@@ -108,7 +113,7 @@ class DomainDataModule(LightningDataModule):
             raise InputError(f"fold counts from 0, so it must be below {folds}, not {fold}.")
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         self.batch_size, self.steps_per_epoch = batch_size, steps_per_epoch
-        self.augment, self.num_workers = augment, num_workers
+        self.augment, self.balance, self.num_workers = augment, balance, num_workers
         self.split = Split(self.seed, validation_share, fold, folds, max_per_class, max_target)
         self.needs = Needs()
         self.extractor: Extractor | None = None
@@ -206,10 +211,17 @@ class DomainDataModule(LightningDataModule):
                 "There are no target images to adapt to. Give some that are not in the source "
                 "with --data.target, or use the strategy SourceOnly."
             )
-        inputs = self._inputs([source] if target is None else [source, target], augmented=True)
+        inputs = self.inputs_for([source] if target is None else [source, target], augmented=True)
         rank = self.trainer.global_rank if self.trainer else 0
         batches = TrainingBatches(
-            inputs, source, target, self.batch_size, self.needs.second_view, self.seed, rank
+            inputs,
+            source,
+            target,
+            self.batch_size,
+            self.balance,
+            self.needs.second_view,
+            self.seed,
+            rank,
         )
         return Loader(batches, self.steps_per_epoch, self._batches_done, *self._worker_settings())
 
@@ -217,7 +229,7 @@ class DomainDataModule(LightningDataModule):
         """The held-out source, and unlabelled target images for criteria that need no labels."""
         parts = {"source": self.cohort.validation}
         if self.needs.target:
-            parts["target"] = self.cohort.unlabelled.first(_MAX_WATCHED)
+            parts["target"] = self.cohort.unlabelled.sample(_MAX_WATCHED)
         return {name: part for name, part in parts.items() if len(part)}
 
     def val_dataloader(self) -> list[Loader[Samples]]:
@@ -234,17 +246,23 @@ class DomainDataModule(LightningDataModule):
 
     def scoring_loader(self, part: Part) -> Loader[Samples]:
         """This rank's share of some images, without augmentation."""
-        batches = ScoringBatches(self._inputs([part]), part, 2 * self.batch_size)
+        batches = ScoringBatches(self.inputs_for([part]), part, 2 * self.batch_size)
         if self.trainer:
             rank, world_size = self.trainer.global_rank, self.trainer.world_size
             batches = replace(batches, rank=rank, world_size=world_size)
         return Loader(batches, len(batches), int, *self._worker_settings())
 
-    def _inputs(self, parts: list[Part], augmented: bool = False) -> Inputs:
+    def source_sample(self) -> Tensor:
+        """A frozen prefix's outputs for some training images, the same on every rank."""
+        part = self.cohort.train.sample(_STATISTICS_SAMPLE)
+        return self.inputs_for([part]).varied(part.keys, np.arange(len(part)))
+
+    def inputs_for(self, parts: list[Part], augmented: bool = False) -> Inputs:
+        """The network's inputs for these images. Frozen features not yet cached are computed."""
         if self.extractor is None:
             augmenter = Augmenter(self.augment, self.image_size) if augmented else None
             return PixelInputs(self.pixels, self.image_size, augmenter)
-        features = Features(self.pixels, self.extractor.fingerprint, self.extractor.views)
+        features = Features(self.pixels, self.extractor)
         features.fill((key for part in parts for key in part.keys), self.extractor.compute)
         return FeatureInputs(features)
 

@@ -1,10 +1,11 @@
 """Keeps what frozen layers make of each image and view, so that they see it once."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from dermadapt.cache import Shelf
@@ -12,6 +13,11 @@ from dermadapt.data.pixels import Pixels
 from dermadapt.progress import task
 
 _BATCH = 8
+# Pooled features are small and read at every step, so this many bytes of them stay in memory.
+_MEMORY = 256 << 20
+_LARGEST_REMEMBERED = 64 << 10
+
+Memory = dict[str, NDArray[np.float32]]
 
 
 @dataclass(frozen=True)
@@ -22,24 +28,26 @@ class Extractor:
         compute: Maps `uint8` pixels (n, 3, side, side) and a view's name to floats (n, width).
         fingerprint: Changes whenever the weights or the preprocessing do.
         views: The names of the fixed views.
+        memory: Entries already read, which all runs on the same layers share.
     """
 
     compute: Callable[[Tensor, str], Tensor]
     fingerprint: str
     views: tuple[str, ...]
+    memory: Memory = field(default_factory=dict)
 
 
 class Features:
-    """The cached outputs of one extractor on pictures of one size."""
+    """The cached outputs of one extractor. It holds no layers, so it is cheap to send to workers."""
 
-    def __init__(self, pixels: Pixels, fingerprint: str, views: Sequence[str]) -> None:
-        self.pixels, self.views = pixels, views
-        self.shelf = Shelf(f"features-{pixels.shelf.folder.name}-{fingerprint[:32]}")
+    def __init__(self, pixels: Pixels, extractor: Extractor) -> None:
+        self.pixels, self.views, self.memory = pixels, extractor.views, extractor.memory
+        self.shelf = Shelf(f"features-{pixels.shelf.folder.name}-{extractor.fingerprint[:32]}")
 
     def get(self, keys: Iterable[str], views: Iterable[str]) -> Tensor:
         """One view of each image, shape (n, width)."""
-        entries = (self.shelf[f"{key}-{view}"] for key, view in zip(keys, views, strict=False))
-        return torch.from_numpy(np.stack([np.frombuffer(entry, np.float32) for entry in entries]))
+        names = [f"{key}-{view}" for key, view in zip(keys, views, strict=False)]
+        return torch.from_numpy(np.stack([self._entry(name) for name in names]))
 
     def fill(self, keys: Iterable[str], compute: Callable[[Tensor, str], Tensor]) -> None:
         """Compute the entries that are missing."""
@@ -52,12 +60,28 @@ class Features:
                     self._add(chunk := missing[start : start + _BATCH], compute)
                     advance(len(chunk))
 
+    def _entry(self, name: str) -> NDArray[np.float32]:
+        known = self.memory.get(name)
+        return self._remember(name, self.shelf[name]) if known is None else known
+
+    def _remember(self, name: str, stored: memoryview) -> NDArray[np.float32]:
+        entry = np.frombuffer(stored, np.float32)
+        if entry.nbytes <= min(_LARGEST_REMEMBERED, _MEMORY // (len(self.memory) + 1)):
+            self.memory[name] = entry
+        return entry
+
+    def _has(self, name: str) -> bool:
+        if name in self.memory:
+            return True
+        stored = self.shelf.get(name)
+        return stored is not None and self._remember(name, stored) is not None
+
     def _missing(self, keys: list[str]) -> list[str]:
-        return [k for k in keys if any(self.shelf.get(f"{k}-{v}") is None for v in self.views)]
+        return [key for key in keys if not all(self._has(f"{key}-{v}") for v in self.views)]
 
     def _add(self, keys: list[str], compute: Callable[[Tensor, str], Tensor]) -> None:
         for view in self.views:
-            if todo := [key for key in keys if self.shelf.get(f"{key}-{view}") is None]:
+            if todo := [key for key in keys if not self._has(f"{key}-{view}")]:
                 images = torch.from_numpy(np.stack([self.pixels[key] for key in todo]))
                 outputs = compute(images.permute(0, 3, 1, 2), view).float().cpu().numpy()
                 for key, output in zip(todo, outputs, strict=True):

@@ -9,7 +9,7 @@ from typing import Any, Self
 import pandas as pd
 import torch
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities import move_data_to_device, rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -23,10 +23,10 @@ from dermadapt.files import StrPath
 from dermadapt.model import checkpoint as checkpoints
 from dermadapt.model.backbones import Backbone
 from dermadapt.model.blueprint import Blueprint
-from dermadapt.model.encoder import evaluating
 from dermadapt.model.metrics import labelled_scores, validation_scores
+from dermadapt.model.network import Standardise
 from dermadapt.model.optimizers import Optimization
-from dermadapt.model.outputs import as_outputs, gather, joint_pass
+from dermadapt.model.outputs import as_outputs, gather, joint_pass, outputs_of, scored
 from dermadapt.model.predictor import Predictor
 from dermadapt.model.schedules import Timeline, check_length_is_stated, inverse_decay, run_length
 from dermadapt.model.support import RunSupport, seed_device, share_buffers
@@ -110,10 +110,9 @@ class DomainAdapter(LightningModule):
 
     def outputs_for(self, part: Part) -> Outputs:
         """Features and logits for some of the cohort, in evaluation mode and on every rank."""
-        loader = self.data.scoring_loader(part)
-        with evaluating(self.predictor.network):
-            batches = [self._encode(move_data_to_device(one, self.device)) for one in loader]
-        return gather(self, batches)
+        if not len(part):
+            raise InputError("There are no held-out images. Raise validation_share above 0.")
+        return outputs_of(self.predictor, self.data.scoring_loader(part), self.trainer, True)
 
     @property  # type: ignore[override]
     def trainer(self) -> Trainer:
@@ -153,7 +152,7 @@ class DomainAdapter(LightningModule):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(data.seed)
             if not self.is_built:
-                self.predictor = self.blueprint.build(data.classes, data.image_size)
+                self._build_predictor(data)
             self._build_strategies(len(data.target or ()))
         self.predictor.calibrate(torch.eye(len(data.classes.names)), 0, None)
         self.predictor.trained_on |= data.source_marks()
@@ -167,6 +166,14 @@ class DomainAdapter(LightningModule):
     def _say(self, lines: list[str]) -> None:
         if self.trainer.is_global_zero:
             say(*lines)
+
+    def _build_predictor(self, data: DomainDataModule) -> None:
+        self.predictor = self.blueprint.build(data.classes, data.image_size)
+        network = self.predictor.network
+        if isinstance(network.standardise, Standardise):
+            self.predictor.to(self.trainer.strategy.root_device)
+            self._tell_data()
+            network.standardise.fit(network.backbone(data.source_sample()))
 
     def _build_strategies(self, target_size: int) -> None:
         network = self.predictor.network
@@ -319,12 +326,11 @@ class DomainAdapter(LightningModule):
     def _encode(self, samples: Samples) -> Outputs:
         if not self.is_built:
             raise InputError("The model is untrained. Fit it first, or give a checkpoint.")
-        features, logits = self.predictor.encode(samples.images)
-        return Outputs(features, logits, None, samples.index, samples.domain, samples.labels)
+        return scored(self.predictor, samples)
 
     def _collected(self, loader: int = 0) -> Outputs | None:
         batches = self._scored.pop(loader, None)
-        return gather(self, batches) if batches else None
+        return gather(batches, self.trainer) if batches else None
 
     def _log_scores(self, prefix: str, scores: dict[str, float]) -> None:
         # Every rank has the same values, so their maximum is exact.

@@ -2,8 +2,8 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import timm
@@ -11,6 +11,7 @@ import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
+from dermadapt.data.features import Extractor
 from dermadapt.errors import InputError
 from dermadapt.model.backbones import Backbone, Pooled, create_timm
 from dermadapt.model.cuts import cut
@@ -56,33 +57,33 @@ class Prefix(SideBySide):
     def __init__(self, branches: Sequence[Branch], description: str) -> None:
         super().__init__(branches)
         self.description = description
-        self._fingerprint: str | None = None
+        self._extractor: Extractor | None = None
         self.requires_grad_(False).train(False)
-        self.register_load_state_dict_post_hook(_forget_fingerprint)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_post_hook(_forget_outputs)  # type: ignore[no-untyped-call]
 
     def train(self, mode: bool = True) -> Self:
         """Stay in evaluation mode, whatever the parent module does."""
         return super().train(False)
 
-    def fingerprint(self) -> str:
-        """A digest of the weights and of everything else that decides the outputs."""
-        if self._fingerprint is None:
+    def extractor(self, views: tuple[str, ...]) -> Extractor:
+        """These layers as the data sees them, under a digest of all that decides their outputs."""
+        if self._extractor is None:
             digest = hashlib.sha256(self.description.encode())
             for tensor in self.state_dict().values():
                 digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
-            self._fingerprint = digest.hexdigest()
-        return self._fingerprint
+            self._extractor = Extractor(self.compute, digest.hexdigest(), views)
+        return replace(self._extractor, views=views)
 
     def compute(self, images: Tensor, view: str) -> Tensor:
         """Outputs in float32, whatever precision the run trains in."""
         device = next(self.buffers()).device
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with torch.no_grad(), full_precision(device):
             outputs: Tensor = self(images.to(device), view)
         return outputs
 
 
-def _forget_fingerprint(prefix: Prefix, _keys: object) -> None:
-    prefix._fingerprint = None
+def _forget_outputs(prefix: Prefix, _keys: object) -> None:
+    prefix._extractor = None
 
 
 class Tops(nn.Module):
@@ -169,6 +170,15 @@ def _branch(
         # The user's own code may call `view`, which needs the usual layout.
         branch.layout = torch.contiguous_format
     return branch, top
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Real float32: no autocast, and none of the TF32 that cuDNN uses by default."""
+    with torch.autocast(device.type, enabled=False), ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
+        yield
 
 
 @contextmanager

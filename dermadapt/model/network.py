@@ -1,9 +1,13 @@
 """The part of a model that trains: backbone, neck and head."""
 
+import copy
 import math
+from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
+from dermadapt.model.encoder import Encoder
 from dermadapt.strategies import Neck
 
 
@@ -14,13 +18,37 @@ class NormKeepingDropout(nn.Dropout):
         return super().forward(input) * math.sqrt(1 - self.p) if self.training else input
 
 
+class Standardise(nn.Module):
+    """Centres and scales frozen features, whose sizes differ by orders of magnitude."""
+
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("spread", torch.ones(width))
+
+    def fit(self, features: Tensor) -> None:
+        """Take the statistics from these rows."""
+        spread = features.std(0)
+        self.mean.copy_(features.mean(0))
+        # The floor keeps a feature that is all but dead in the source from exploding elsewhere.
+        self.spread.copy_(spread.clamp_min(0.02 * float(spread.mean()) + 1e-12))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features - self.mean).div_(self.spread)
+
+
 class Network(nn.Module):
     """Maps a batch's `images` to `(features, logits)`."""
 
-    def __init__(self, backbone: nn.Module, width: int, neck: Neck, num_classes: int) -> None:
+    def __init__(self, encoder: Encoder, neck: Neck, num_classes: int) -> None:
         super().__init__()
+        width, is_frozen = encoder.width, encoder.recipe["trainable_blocks"] == 0
         self.feature_width = neck.width or width
-        self.backbone = backbone
+        self.backbone = encoder.trainable
+        self.standardise = Standardise(width) if is_frozen else nn.Identity()
         self.neck = nn.Sequential()
         if neck.width:
             self.neck.append(nn.Linear(width, neck.width))
@@ -32,7 +60,26 @@ class Network(nn.Module):
         if neck.dropout:
             self.neck.append((NormKeepingDropout if neck.keep_norm else nn.Dropout)(neck.dropout))
         self.head = nn.Linear(self.feature_width, num_classes)
+        if not neck.width:
+            # On thousands of features, training would not wear a random start away.
+            for parameter in self.head.parameters():
+                nn.init.zeros_(parameter)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        features = self.neck(self.backbone(images))
+        features = self.neck(self.standardise(self.backbone(images)))
         return features, self.head(features)
+
+
+@torch.no_grad()
+def average_heads(networks: Sequence[Network]) -> Network:
+    """One network that gives the mean logits of several linear heads on the same frozen features."""
+    merged = copy.deepcopy(networks[0])
+    own, weights, biases = merged.standardise, [], []
+    for network in networks:
+        other = network.standardise
+        assert isinstance(own, Standardise) and isinstance(other, Standardise) and not network.neck
+        weights.append(network.head.weight * (own.spread / other.spread))
+        biases.append(network.head(other(own.mean)))
+    merged.head.weight.copy_(torch.stack(weights).mean(0))
+    merged.head.bias.copy_(torch.stack(biases).mean(0))
+    return merged

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from dermadapt.data.augment import centre_crop, stored_side
 from dermadapt.data.datamodule import DomainDataModule, Needs
-from dermadapt.data.features import Extractor
 from dermadapt.data.labels import Classes
-from dermadapt.model.encoder import Encoder
+from dermadapt.model.encoder import Encoder, full_precision
 from dermadapt.model.network import Network
 from dermadapt.strategies import Neck
 
@@ -36,7 +35,7 @@ class Predictor(nn.Module):
         super().__init__()
         count = len(classes.names)
         self.prefix = encoder.prefix
-        self.network = Network(encoder.trainable, encoder.width, neck, count)
+        self.network = Network(encoder, neck, count)
         self.classes, self.views, self.neck, self.recipe = classes, views, neck, encoder.recipe
         self.threshold: float | None = None
         self.trained_on: frozenset[str] = frozenset()
@@ -77,7 +76,7 @@ class Predictor(nn.Module):
             )
         )
         if self.prefix is not None:
-            data.extractor = Extractor(self.prefix.compute, self.prefix.fingerprint(), self.views)
+            data.extractor = self.prefix.extractor(self.views)
 
     def calibrate(self, scale: Any, offset: Any, threshold: float | None) -> None:
         """From now on, give `logits @ scale + offset`, and decide at that threshold."""
@@ -87,7 +86,7 @@ class Predictor(nn.Module):
 
     def encode(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Features and calibrated logits for a scoring batch's `images`, without autocast."""
-        with torch.autocast(inputs.device.type, enabled=False):
+        with full_precision(inputs.device):
             if self.prefix is None:
                 features, logits = self.network(inputs)
             else:

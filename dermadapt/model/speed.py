@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils import fuse_conv_bn_eval
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -55,3 +57,17 @@ def prefer_fast_kernels(model: nn.Module) -> nn.Module:
             if type(module) is nn.Linear:
                 module.__class__ = ConvolvedLinear
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+
+
+def fold_batch_norm(model: nn.Module) -> None:
+    """For prediction only: merge each BatchNorm of a timm ResNet into the convolution before it."""
+    for block in model.modules():
+        if type(block) in (ResNet, BasicBlock, Bottleneck):
+            for number in "123":
+                conv, norm = (
+                    getattr(block, f"conv{number}", None),
+                    getattr(block, f"bn{number}", None),
+                )
+                if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+                    setattr(block, f"conv{number}", fuse_conv_bn_eval(conv, norm))
+                    setattr(block, f"bn{number}", nn.Identity())

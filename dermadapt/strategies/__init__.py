@@ -8,8 +8,10 @@ from dermadapt.strategies.bsp import BSP
 from dermadapt.strategies.cdan import CDAN
 from dermadapt.strategies.dan import DAN
 from dermadapt.strategies.dann import DANN
+from dermadapt.strategies.iwdan import IWDAN
 from dermadapt.strategies.jan import JAN
 from dermadapt.strategies.mcc import MCC
+from dermadapt.strategies.neighbours import Neighbours
 from dermadapt.strategies.parts import FrozenCopy
 from dermadapt.strategies.source_only import SourceOnly
 
@@ -20,12 +22,14 @@ __all__ = [
     "CDAN",
     "DAN",
     "DANN",
+    "IWDAN",
     "JAN",
     "MCC",
     "BatchNormOnly",
     "Context",
     "FrozenCopy",
     "Neck",
+    "Neighbours",
     "Outputs",
     "Phase",
     "SourceOnly",

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import yaml
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -16,6 +16,8 @@ from dermadapt.data.domain import existing
 from dermadapt.errors import InputError, some
 from dermadapt.files import StrPath
 from dermadapt.strategies.combination import built_in
+
+T = TypeVar("T")
 
 
 class _Loader(yaml.SafeLoader):
@@ -78,6 +80,14 @@ def _condensed(message: str) -> str:
             f"my_file.MyStrategy, with my_file.py here or beside the config. ({cause})"
         )
     return f"{cause.rstrip('.')}. See --help for the settings."
+
+
+def parse_as(kind: type[T], settings: dict[str, Any]) -> T:
+    """Build a dataclass from a config's settings, checking their names and types."""
+    parser = ConfigParser(default_env=False)
+    parser.add_class_arguments(kind, fail_untyped=False)
+    with explained():
+        return kind(**vars(parser.instantiate_classes(parser.parse_object(settings))))
 
 
 @contextmanager

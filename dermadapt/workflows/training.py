@@ -38,9 +38,10 @@ def train(
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def quietly(*more: str) -> Iterator[None]:
     """Hold back the messages and advice that every single run would repeat."""
-    levels = {(log := logging.getLogger(n)): log.level for n in ("lightning.pytorch", LOGGER)}
+    loggers = map(logging.getLogger, ("lightning.pytorch", LOGGER, *more))
+    levels = {logger: logger.level for logger in loggers}
     for logger in levels:
         logger.setLevel(logging.ERROR)
     try:

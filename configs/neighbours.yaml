@@ -1,0 +1,2 @@
+model:
+  strategy: Neighbours

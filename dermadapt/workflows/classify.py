@@ -1,0 +1,66 @@
+"""Predictions for new images from a stored model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from dermadapt.data.cohort import describe
+from dermadapt.data.datamodule import DomainDataModule, Needs
+from dermadapt.files import StrPath, refuse_existing, write_table
+from dermadapt.model.checkpoint import read_checkpoint, restore_predictor
+from dermadapt.model.outputs import outputs_of
+from dermadapt.model.speed import fold_batch_norm, keeping_memory
+from dermadapt.model.support import best_device
+from dermadapt.progress import say, track
+from dermadapt.workflows.assessment import assess
+
+
+@dataclass(frozen=True)
+class Classification:
+    """What `classify` found.
+
+    Attributes:
+        predictions: A row for each image, in the input's order.
+        scores: Scores at the stored threshold, with `intervals`, or `None` without labels.
+    """
+
+    predictions: pd.DataFrame
+    scores: dict[str, Any] | None
+
+
+def classify(
+    model: StrPath,
+    target: Any,
+    out: StrPath | None = None,
+    *,
+    overwrite: bool = False,
+    **reading: Any,
+) -> Classification:
+    """Predict each image by itself, and score those that have labels.
+
+    Args:
+        model: A checkpoint from `adapt` or `fit`.
+        target: The images: any domain, or one file.
+        out: A CSV file for the predictions.
+        overwrite: Replace that file if it exists.
+        **reading: `DomainDataModule`'s `images` and column names.
+    """
+    refuse_existing([] if out is None else [Path(out)], overwrite)
+    data = DomainDataModule(target=target, batch_size=4, **reading)
+    data.setup("predict")
+    assert data.target is not None
+    predictor = restore_predictor(read_checkpoint(model)).eval().to(best_device())
+    fold_batch_norm(predictor.network)
+    predictor.serve(data, Needs())
+    say(*describe(data.cohort.summary))
+    with keeping_memory():
+        loader = data.predict_dataloader()
+        logits = outputs_of(predictor, track(loader, "Classifying", len(loader))).logits.cpu()
+    predictions = predictor.table(list(data.target.rows["image"]), logits)
+    if out is not None:
+        write_table(out, predictions)
+    test = data.cohort.test
+    assert test.labels is not None
+    return Classification(predictions, assess(predictor, logits.numpy(), test.labels, test.groups))

@@ -1,0 +1,72 @@
+"""A stored model as ONNX."""
+
+import json
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from dermadapt import __version__
+from dermadapt.errors import missing_extra
+from dermadapt.files import StrPath, refuse_existing, replacing
+from dermadapt.model.checkpoint import read_checkpoint, restore_predictor
+from dermadapt.model.predictor import Predictor
+from dermadapt.workflows.training import quietly
+
+
+def export(model: StrPath, out: StrPath, *, overwrite: bool = False) -> Path:
+    """Write one ONNX file that does all that `classify` does after resizing.
+
+    Its input `pixels` is `uint8`, shape (n, 3, side, side). Its outputs are `probabilities` and
+    `prediction`, a class's number. Its metadata has, as JSON, `classes`, `positive`, `threshold`
+    and `preprocessing`.
+
+    Args:
+        model: A checkpoint from `adapt` or `fit`.
+        out: The file to write.
+        overwrite: Replace it if it exists.
+    """
+    if not (find_spec("onnx") and find_spec("onnxscript")):
+        raise missing_extra("Exporting", "onnx")
+    refuse_existing([Path(out)], overwrite)
+    predictor = restore_predictor(read_checkpoint(model)).eval()
+    example = torch.zeros(2, 3, predictor.side, predictor.side, dtype=torch.uint8)
+    with quietly("torch.onnx", "onnxscript", "onnx_ir"), warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            predictor,
+            (example,),
+            input_names=["pixels"],
+            output_names=["probabilities", "prediction"],
+            dynamic_shapes=({0: torch.export.Dim("images")},),
+            verbose=False,
+        )
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces, which would give away the user's paths.
+    program.model.metadata_props.update(_metadata(predictor))
+    with replacing(out) as scratch:
+        scratch.write_bytes(program.model_proto.SerializeToString())
+    return Path(out)
+
+
+def _metadata(predictor: Predictor) -> dict[str, str]:
+    side = predictor.side
+    preprocessing = {
+        "size": [side, side],
+        "resize": "the whole picture, with Pillow's bilinear filter",
+        "jpeg": f"before decoding, call Pillow's Image.draft(None, ({2 * side}, {2 * side}))",
+        "colour": "8-bit sRGB, after any EXIF rotation",
+        "layout": "NCHW",
+        "dtype": "uint8",
+        "normalisation": "none: the model crops and normalises",
+    }
+    values = {
+        "classes": predictor.classes.names,
+        "positive": predictor.classes.positive,
+        "threshold": predictor.threshold,
+        "preprocessing": preprocessing,
+        "dermadapt_version": __version__,
+        "notice": "Research software, not a medical device.",
+    }
+    return {name: json.dumps(value) for name, value in values.items()}
