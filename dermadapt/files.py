@@ -24,6 +24,14 @@ StrPath = str | os.PathLike[str]
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
+def existing(path: StrPath) -> Path:
+    """The path of something that must be there."""
+    found = Path(path).expanduser()
+    if not os.fspath(path) or not found.exists():
+        raise InputError(f"{path} does not exist (looked at {found.absolute()}). Check the path.")
+    return found
+
+
 @contextmanager
 def replacing(path: StrPath) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` once the block has succeeded."""

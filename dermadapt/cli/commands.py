@@ -1,6 +1,8 @@
 """Each command calls its Python function and prints the result."""
 
 from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import dermadapt
@@ -48,6 +50,37 @@ def classify(**options: Any) -> None:
 
 def export(**options: Any) -> None:
     show(f"Wrote {dermadapt.export(**options)}")
+
+
+def domains(**options: Any) -> None:
+    result = dermadapt.domains(**options)
+    show_table(list(result.counts), result.counts.itertuples(index=False))
+    show(*result.notes, f"Wrote {counted(len(result.counts), 'table')} to {options['out']}")
+
+
+def shift(**options: Any) -> None:
+    table = dermadapt.shift(**options)
+    wide = table.pivot(index=["target", "class"], columns="measure", values="value")
+    wide = wide.reindex(index=table.set_index(["target", "class"]).index.unique()).reset_index()
+    show_table([name.replace("_", " ") for name in wide], wide.itertuples(index=False))
+    show(f"Wrote shift.csv and report.html, with intervals, to {options['out']}")
+
+
+def benchmark(**options: Any) -> int:
+    result = dermadapt.benchmark(**options)
+    if result.seconds_left is not None:
+        left = timedelta(seconds=round(result.seconds_left))
+        show(f"{result.left:,} of {counted(result.runs, 'run')} left, roughly {left} of training.")
+        return 0
+    if len(result.results):
+        from dermadapt.reports.tables import overall
+
+        means = overall(result.results).reset_index()
+        show_table(list(means), means.itertuples(index=False))
+        show(f"Mean AUROC over targets. The report is {Path(options['out']) / 'report.html'}")
+    if result.failures:
+        show(f"{counted(result.left, 'run')} failed. Running again retries:", *result.failures[:10])
+    return int(bool(result.failures))
 
 
 def _show_scores(models: dict[str, dict[str, Any]]) -> None:

@@ -31,7 +31,11 @@ class Part:
 
     def sample(self, count: int) -> "Part":
         """At most `count` images, evenly spaced. Their order follows a hash, so this is random."""
-        rows = np.linspace(0, len(self), min(count, len(self)), endpoint=False).astype(int)
+        count = min(count, len(self))
+        return self.take(np.linspace(0, len(self), count, endpoint=False).astype(np.int64))
+
+    def take(self, rows: Rows) -> "Part":
+        """The images at these places."""
         labels = None if self.labels is None else self.labels[rows]
         keys = [self.keys[row] for row in rows]
         return Part(keys, self.index[rows], self.domain[rows], self.groups[rows], labels)

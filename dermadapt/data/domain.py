@@ -9,11 +9,11 @@ import pandas as pd
 
 from dermadapt.data.columns import Columns, interpret, open_table
 from dermadapt.data.datasets import dataset_rows
-from dermadapt.data.folders import ImageFinder, is_image, walk
+from dermadapt.data.folders import ImageFinder, as_folders, is_image, walk
 from dermadapt.data.pixels import Pixels, describe_faults, find_faults
 from dermadapt.data.vocabulary import KNOWN, class_name
 from dermadapt.errors import InputError, counted, some
-from dermadapt.files import StrPath
+from dermadapt.files import existing
 
 ImageFolders = list[str | Path] | str | Path | None
 
@@ -68,20 +68,6 @@ def read_domain(given: Any, images: ImageFolders = None, columns: Columns | None
             + f" Give a table or folder of {some(KNOWN['image_suffixes'], 10)} files."
         )
     return domain
-
-
-def as_folders(images: ImageFolders) -> list[Path]:
-    """None, one or several folders, as a list."""
-    listed = [images] if isinstance(images, str | os.PathLike) else images or []
-    return [Path(folder).expanduser() for folder in listed]
-
-
-def existing(path: StrPath) -> Path:
-    """The path of something that must be there."""
-    found = Path(path).expanduser()
-    if not os.fspath(path) or not found.exists():
-        raise InputError(f"{path} does not exist (looked at {found.absolute()}). Check the path.")
-    return found
 
 
 def _read(given: Any, images: list[Path], columns: Columns) -> Domain:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from dermadapt.data.vocabulary import KNOWN
 from dermadapt.errors import InputError, some
+from dermadapt.files import StrPath
 
 _SUFFIXES = tuple(KNOWN["image_suffixes"])
 _MASKS = tuple(f"{ending}.png" for ending in KNOWN["mask_endings"])
@@ -45,6 +46,12 @@ def image_id(name: str) -> str:
     """
     stem = name.rpartition(".")[0] if name.lower().endswith(_SUFFIXES) else name
     return stem.removesuffix(KNOWN["id_ending"])
+
+
+def as_folders(images: StrPath | Sequence[StrPath] | None) -> list[Path]:
+    """None, one or several folders, as a list."""
+    listed = [images] if isinstance(images, str | os.PathLike) else images or []
+    return [Path(folder).expanduser() for folder in listed]
 
 
 class ImageFinder:

@@ -45,7 +45,7 @@ class Pixels:
 
     def _record(self, path: str) -> tuple[str, str, int, bool] | str:
         try:
-            key = _file_key(path)
+            key = file_key(path)
             entry = self.shelf.get(key) or self._add(key, path)
         except UnreadableImageError as fault:
             return str(fault)
@@ -54,7 +54,7 @@ class Pixels:
 
     def _add(self, key: str, path: str) -> bytes:
         decoded = decode_square(path, self.side)
-        if _file_key(path) != key:
+        if file_key(path) != key:
             raise UnreadableImageError("changed while it was read")
         entry = _HEADER.pack(*decoded[1:]) + decoded.image.tobytes()
         self.shelf[key] = entry
@@ -117,7 +117,8 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _file_key(path: str) -> str:
+def file_key(path: str) -> str:
+    """A digest of a file's bytes."""
     try:
         with open(path, "rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

@@ -5,6 +5,7 @@ from scipy.special import entr, log_softmax, softmax
 from scipy.stats import rankdata
 
 from dermadapt.evaluation import Floats, Integers
+from dermadapt.evaluation.distances import domain_scores
 from dermadapt.evaluation.scores import log_odds
 
 
@@ -23,10 +24,11 @@ def neighbourhood_density(logits: Floats, temperature: float = 0.05) -> float:
     return float(entr(softmax(similarity, axis=1)).sum(1).mean())
 
 
-def balanced_likelihood(logits: Floats, labels: Integers) -> float:
+def balanced_likelihood(logits: Floats, labels: Integers, weights: Floats | None = None) -> float:
     """The log-likelihood of held-out source labels, with every class counting the same."""
     likelihood = log_softmax(logits, axis=1)[np.arange(len(labels)), labels]
-    return float(np.average(likelihood, weights=1 / np.bincount(labels)[labels]))
+    weights = np.ones(len(labels)) if weights is None else weights
+    return float(np.average(likelihood, weights=weights / np.bincount(labels, weights)[labels]))
 
 
 def agreement(candidates: Floats) -> Floats:
@@ -42,3 +44,18 @@ def agreement(candidates: Floats) -> Floats:
     ranks = rankdata(odds, axis=2) / odds.shape[2]
     closeness: Floats = -np.square(ranks - ranks.mean(0)).mean((1, 2))
     return closeness
+
+
+def weighted_likelihood(
+    logits: Floats, labels: Integers, features: Floats, target_features: Floats
+) -> float:
+    """`balanced_likelihood`, with more weight on source images that resemble the target.
+
+    This is importance-weighted validation (Sugiyama et al., 2007).
+    """
+    is_target = np.repeat([0, 1], [len(features), len(target_features)])
+    joined = np.concatenate([features, target_features])
+    resemblance = domain_scores(joined, is_target, np.arange(len(joined)))[: len(features)]
+    # The scores estimate 2 p - 1, where p is the probability of being from the target.
+    probability = np.clip((resemblance + 1) / 2, 0.05, 0.95)
+    return balanced_likelihood(logits, labels, probability / (1 - probability))

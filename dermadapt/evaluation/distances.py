@@ -5,14 +5,14 @@ from scipy.spatial.distance import jensenshannon
 
 from dermadapt.evaluation import Floats, Integers
 
-_LEVELS = 8
+LEVELS = 8
 _FOLDS = 5
 
 
 def colour_histogram(picture: Integers) -> Floats:
     """The share of a `uint8` picture's pixels in each cell of an 8 x 8 x 8 grid over RGB."""
-    cells = (picture.reshape(-1, 3) // (256 // _LEVELS)) @ np.array([_LEVELS**2, _LEVELS, 1])
-    return np.bincount(cells, minlength=_LEVELS**3) / len(cells)
+    cells = (picture.reshape(-1, 3) // (256 // LEVELS)) @ np.array([LEVELS**2, LEVELS, 1])
+    return np.bincount(cells, minlength=LEVELS**3) / len(cells)
 
 
 def colour_divergence(first: Floats, second: Floats) -> float:

@@ -10,10 +10,9 @@ import lightning
 import torch
 from torch import nn
 
-from dermadapt.data.domain import existing
 from dermadapt.data.labels import Classes
 from dermadapt.errors import InputError, some
-from dermadapt.files import StrPath, replacing
+from dermadapt.files import StrPath, existing, replacing
 from dermadapt.model.backbones import Backbone
 from dermadapt.model.encoder import build_encoder
 from dermadapt.model.predictor import Predictor

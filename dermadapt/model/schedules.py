@@ -60,7 +60,7 @@ class Timeline:
     """Lays phases over a number of steps."""
 
     def __init__(self, phases: Sequence[Phase], steps: int) -> None:
-        ends = [0]
+        self.steps, ends = steps, [0]
         for number, done in enumerate(accumulate(phase.share for phase in phases)):
             # However short the run, a phase that has a share gets a step while there are any.
             ends.append(min(steps, max(round(done * steps), ends[-1] + (phases[number].share > 0))))

@@ -12,9 +12,8 @@ import yaml
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.cli import LightningArgumentParser
 
-from dermadapt.data.domain import existing
 from dermadapt.errors import InputError, some
-from dermadapt.files import StrPath
+from dermadapt.files import StrPath, existing
 from dermadapt.strategies.combination import built_in
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from dermadapt.data.domain import as_folders
+from dermadapt.data.folders import as_folders
 from dermadapt.errors import InputError, some
 from dermadapt.files import StrPath
 from dermadapt.model.backbones import Backbone
@@ -66,7 +66,7 @@ class Settings:
         """The config that repeats the run from any folder."""
         plain = asdict(replace(self, source=None, target=None))
         plain["source"], plain["target"] = _located(self.source), _located(self.target)
-        plain["images"] = _located(as_folders(self.images))  # type: ignore[arg-type]
+        plain["images"] = _located(as_folders(self.images))
         if not isinstance(self.pretrained, bool):
             plain["pretrained"] = _located(self.pretrained)
         usage = "# Repeat this run with: dermadapt adapt --config config.yaml --out DIR\n"

@@ -1,0 +1,116 @@
+"""Methods x targets x folds x seeds, with every finished run kept."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from dermadapt.data.datamodule import Needs
+from dermadapt.errors import InputError, counted
+from dermadapt.files import StrPath, refuse_existing, write_table
+from dermadapt.model.speed import keeping_memory
+from dermadapt.model.support import best_device
+from dermadapt.progress import say, task
+from dermadapt.reports.benchmark import write_benchmark_report
+from dermadapt.workflows.configs import make_importable, parse_as, read_yaml
+from dermadapt.workflows.grid.config import GridConfig
+from dermadapt.workflows.grid.estimate import estimate_seconds
+from dermadapt.workflows.grid.executors import Executor
+from dermadapt.workflows.grid.plan import make_plan
+from dermadapt.workflows.grid.results import read_results, result_rows
+from dermadapt.workflows.grid.runs import Job, Workbench
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """The state of a grid.
+
+    Attributes:
+        results: The rows of `results.csv`, for the runs that are finished.
+        runs: The number of runs in the grid.
+        left: How many of them have no result.
+        failures: A line for each run that failed.
+        seconds_left: For a dry run, a rough estimate of the time to finish.
+    """
+
+    results: pd.DataFrame
+    runs: int
+    left: int = 0
+    failures: list[str] = field(default_factory=list)
+    seconds_left: float | None = None
+
+
+def benchmark(
+    config: StrPath | dict[str, Any] | None = None,
+    out: StrPath = "benchmark",
+    dry_run: bool = False,
+) -> Benchmark:
+    """Run what the grid still lacks, and write `results.csv` and `report.html`.
+
+    Args:
+        config: A YAML file, or its contents. Without it, the report is rebuilt from `results.csv`.
+        out: The folder. Finished runs in it are never repeated, and never deleted.
+        dry_run: Write nothing to it. Only count the runs left and estimate their time.
+    """
+    folder = Path(out).expanduser().absolute()
+    refuse_existing([folder / "results.csv"], overwrite=True)
+    if config is None:
+        return _rebuild(folder)
+    make_importable(Path.cwd())
+    grid = parse_as(GridConfig, config if isinstance(config, dict) else read_yaml(config))
+    bench = Workbench()
+    plan = make_plan(grid, folder / "runs", bench)
+    is_light = all(job.variant.config.model.trainable_blocks == 0 for job in plan.jobs)
+    executor, seconds = Executor.of(grid.executor or {}, is_light), None
+    say(
+        f"{counted(len(plan.runs), 'run')} in the grid; {counted(len(plan.jobs), 'training')} left."
+    )
+    if dry_run:
+        # Workers on a CPU share the cores that the timing used. Others each bring a device.
+        side_by_side = (
+            1 if best_device().type == "cpu" and not executor.cluster else executor.workers
+        )
+        seconds = estimate_seconds(plan.jobs, bench) / side_by_side
+    elif plan.jobs:
+        _prepare(plan.jobs, bench, with_features=executor.cluster != "slurm")
+        for job in plan.jobs:
+            for damaged in job.results.values():
+                damaged.unlink(missing_ok=True)
+        with task("Benchmark", len(plan.jobs)) as advance:
+            executor.run(plan.jobs, folder / "cluster", advance)
+
+    outcomes = [(run, run.outcome()) for run in plan.runs]
+    rows = [row for run, o in outcomes if o for row in result_rows(run, o, grid.criterion)]
+    results, missing = pd.DataFrame(rows), [run for run, outcome in outcomes if outcome is None]
+    if dry_run:
+        return Benchmark(results, len(plan.runs), len(missing), seconds_left=seconds)
+    if rows:
+        write_table(folder / "results.csv", results)
+        write_benchmark_report(results, folder)
+    return Benchmark(results, len(plan.runs), len(missing), [run.failure() for run in missing])
+
+
+def _rebuild(folder: Path) -> Benchmark:
+    if not (folder / "results.csv").exists():
+        raise InputError(f"{folder} has no results.csv to report on. Give a grid with --config.")
+    results = read_results(folder / "results.csv")
+    write_benchmark_report(results, folder)
+    return Benchmark(results, len(results) // results["selection"].nunique())
+
+
+def _prepare(jobs: Sequence[Job], bench: Workbench, with_features: bool) -> None:
+    """Decode images and fill the cache here, on all cores, so that bad data fails at once."""
+    inputs = {(job.variant.inputs, *job.results): job for job in jobs}
+    for job in inputs.values():
+        model, datas, _ = bench.assemble(job)
+        encoder = model.blueprint.encoder
+        for data in datas:
+            data.serve(Needs(frozen=model.blueprint.trainable_blocks is not None))
+            cohort = data.cohort
+            if with_features and encoder is not None and encoder.prefix is not None:
+                data.extractor = encoder.prefix.to(best_device()).extractor(model.blueprint.views)
+                with keeping_memory():
+                    data.inputs_for([cohort.train, cohort.validation, cohort.predict])
+                encoder.prefix.cpu()

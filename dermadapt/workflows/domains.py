@@ -1,0 +1,175 @@
+"""The study's domains, from public metadata."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from dermadapt.data.columns import Columns, interpret, open_table
+from dermadapt.data.folders import ImageFinder, as_folders, image_id
+from dermadapt.data.study import CLASSES, STUDY
+from dermadapt.data.tables import Table
+from dermadapt.data.vocabulary import class_name
+from dermadapt.errors import InputError, counted, some
+from dermadapt.files import ResultFolder, StrPath, existing, write_table
+
+_AGES = ("age", "age_approx")
+_CLINICS = {"H": ["ham", "ham10000"], "B": ["bcn", "bcn20000"], "M": ["msk"]}
+
+
+@dataclass(frozen=True)
+class Domains:
+    """What `domains` wrote.
+
+    Attributes:
+        tables: Each domain's rows: `image`, `label` and `lesion_id`.
+        counts: Each domain's melanomas and nevi beside the study's, and the images found.
+        notes: What was left out, and what is still needed.
+    """
+
+    tables: dict[str, pd.DataFrame]
+    counts: pd.DataFrame
+    notes: list[str]
+
+
+def domains(
+    tables: StrPath | Sequence[StrPath],
+    out: StrPath,
+    *,
+    clinic: str | None = None,
+    images: StrPath | Sequence[StrPath] | None = None,
+    overwrite: bool = False,
+) -> Domains:
+    """Write a table for each of the study's domains that the metadata covers.
+
+    Args:
+        tables: HAM10000's table, the two ISIC 2019 tables, a list with `domain`, `image` and
+            `label` columns, or an ISIC Archive export. Beside a list, the others only add lesions.
+        out: The folder for `H.csv`, `HA.csv` and so on.
+        clinic: `H`, `B` or `M`: whose images an archive export holds.
+        images: Where the images are, if not beside or below the tables.
+        overwrite: Replace tables that are already there.
+    """
+    paths = [existing(path) for path in as_folders(tables)]
+    paths = [existing(path / "metadata.csv") if path.is_dir() else path for path in paths]
+    extra = ["domain", *_AGES, *STUDY["sites"]["columns"]]
+    read = [open_table(path, Columns(), extra) for path in paths]
+    is_listed = any("domain" in table.cells for table in read)
+    rows, notes = _assigned([_facts(t, clinic, is_listed) for t in read], is_listed)
+    finders = [ImageFinder(folder, as_folders(images)) for folder in {p.parent: 0 for p in paths}]
+    rows["path"] = [next(filter(None, (find(i) for find in finders)), "") for i in rows.index]
+
+    names = [*STUDY["counts"], *sorted(set(rows["domain"]) - set(STUDY["counts"]))]
+    found = {name: rows[rows["domain"] == name] for name in names if (rows["domain"] == name).any()}
+    folder = ResultFolder(out, [f"{name}.csv" for name in found], overwrite)
+    written = {name: _table(members, folder.path) for name, members in found.items()}
+    with folder.writing() as scratch:
+        for name, table in written.items():
+            write_table(scratch / f"{name}.csv", table)
+    if missing := int((rows["path"] == "").sum()):
+        notes.append(
+            f"{counted(missing, 'image')} not found, and so listed by id. "
+            "Name their folder with --images, here or in the command that reads the tables."
+        )
+    return Domains(written, pd.DataFrame([_counts(*item) for item in found.items()]), notes)
+
+
+def _facts(table: Table, clinic: str | None, is_listed: bool) -> pd.DataFrame:
+    """What one table says of each image id. What it does not say is missing."""
+    cells, facts = table.cells, interpret(table, Columns())
+    facts["id"] = [image_id(name.replace("\\", "/").rpartition("/")[2]) for name in facts["image"]]
+    facts["domain"] = cells["domain"].str.upper() if "domain" in cells else ""
+    if unsafe := [name for name in set(facts["domain"]) if name and not name.isalnum()]:
+        raise InputError(f"Domain names in {table.name} must be letters, not {some(unsafe)}.")
+    facts["age"] = _ages(table)
+    facts["site"] = ""
+    sites = cells[[name for name in STUDY["sites"]["columns"] if name in cells]].map(str.lower)
+    for group, spellings in reversed(STUDY["sites"]["groups"].items()):
+        facts.loc[sites.isin(spellings).any(axis=1), "site"] = group
+    if "isic_id" in cells and not is_listed:
+        facts["clinic"] = _clinic_letter(clinic, table.name)
+    elif "dx" in cells:
+        facts["clinic"] = "H"
+    else:
+        # ISIC 2019 also has HAM10000's images, but with coarser sites than the study used.
+        facts["clinic"] = facts["lesion"].str.startswith("BCN_").map({True: "B", False: ""})
+    facts = facts[facts["id"] != ""].drop(columns="image")
+    return facts.mask(facts == "")
+
+
+def _ages(table: Table) -> "pd.Series[float]":
+    text = next((table.cells[name] for name in _AGES if name in table.cells), None)
+    if text is None:
+        return pd.Series(index=table.cells.index, dtype=float)
+    ages = pd.to_numeric(text.str.replace(",", "."), errors="coerce")
+    if odd := {age for age in text[ages.isna()] if class_name(age)}:
+        raise InputError(f"Ages in {table.name} must be numbers or blank, not {some(odd)}.")
+    return ages
+
+
+def _clinic_letter(clinic: str | None, table: str) -> str:
+    for letter, spellings in _CLINICS.items():
+        if (clinic or "").lower() in (letter.lower(), *spellings):
+            return letter
+    raise InputError(
+        f"{table} is an archive export, which does not say whose images it holds. "
+        "Pass --clinic H (HAM10000), B (BCN20000) or M (MSK)."
+    )
+
+
+def _assigned(facts: list[pd.DataFrame], is_listed: bool) -> tuple[pd.DataFrame, list[str]]:
+    """Join the tables by id, and give each image its domain."""
+    facts = sorted(facts, key=lambda table: table["domain"].isna().all())
+    rows = pd.concat(facts).groupby("id", sort=False).first()
+    if is_listed:
+        rows = rows[rows["domain"].notna()]
+        if rows["label"].isna().any():
+            raise InputError(
+                "The list of ids lacks labels. Add a label column, or a table with them."
+            )
+        no_lesions = int(rows["lesion"].isna().sum())
+        note = (
+            f"{counted(no_lesions, 'image')} without a lesion id, so a split may divide a lesion. "
+            "Give the published tables beside the list to add them."
+        )
+        return rows, [note] if no_lesions else []
+    rows = rows[rows["clinic"].notna()]
+    rows = rows[~((rows["clinic"] == "H") & rows["lesion"].notna() & rows["lesion"].duplicated())]
+    endings, is_young = STUDY["endings"], rows["age"] <= STUDY["young_up_to"]
+    group = rows["site"].mask(is_young, rows["site"].map({"body": "young"}))
+    rows["domain"] = rows["clinic"] + group.map(endings).astype(object)
+    is_kept = (
+        rows["domain"].isin(STUDY["counts"]) & rows["age"].notna() & rows["label"].isin(CLASSES)
+    )
+    if not is_kept.any():
+        raise InputError(
+            "No row is a melanoma or nevus with the age, site and clinic of one of the study's "
+            "domains. For ISIC 2019, give both the ground truth and the metadata."
+        )
+    left_out = counted(int((~is_kept).sum()), "image")
+    return rows[is_kept].copy(), [f"{left_out} left out for their diagnosis, age or site."]
+
+
+def _table(rows: pd.DataFrame, folder: Path) -> pd.DataFrame:
+    def located(identifier: str, path: str) -> str:
+        if not path or Path(path).anchor != folder.resolve().anchor:
+            return path or identifier
+        return Path(os.path.relpath(path, folder.resolve())).as_posix()
+
+    images = [located(*pair) for pair in rows["path"].items()]
+    return pd.DataFrame(
+        {
+            "image": images,
+            "label": list(rows["label"]),
+            "lesion_id": list(rows["lesion"].fillna("")),
+        }
+    )
+
+
+def _counts(name: str, rows: pd.DataFrame) -> dict[str, object]:
+    counts: dict[str, object] = {"domain": name}
+    for label, theirs in zip(CLASSES, STUDY["counts"].get(name, ["", ""]), strict=True):
+        counts |= {label: int((rows["label"] == label).sum()), f"{label} in the study": theirs}
+    return {**counts, "images found": int((rows["path"] != "").sum())}

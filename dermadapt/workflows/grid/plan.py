@@ -1,0 +1,57 @@
+"""Expands a config into runs, and gathers the unfinished ones into jobs."""
+
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from pathlib import Path
+
+from dermadapt.data.labels import find_classes
+from dermadapt.errors import InputError
+from dermadapt.workflows.grid.config import GridConfig
+from dermadapt.workflows.grid.identity import digest, domain_digest, variant_digest
+from dermadapt.workflows.grid.results import Run
+from dermadapt.workflows.grid.runs import Job, Workbench
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Every run of the grid, and the trainings that are still needed."""
+
+    runs: list[Run]
+    jobs: list[Job]
+
+
+def make_plan(config: GridConfig, folder: Path, bench: Workbench) -> Plan:
+    """Read the domains and methods, and compare the grid with the results saved in `folder`."""
+    sources = (config.source,) if isinstance(config.source, str) else tuple(config.source)
+    targets, digest_of = config.named_targets(), cache(domain_digest)
+    runs: list[Run] = []
+    jobs: dict[str, Job] = {}
+    for variant in config.variants():
+        model, settings, _ = variant.build()
+        strategies = list(model.strategies.each())
+        adapts = any(strategy.uses_target for strategy in strategies)
+        read = {path: bench.domain(path, settings) for path in (*sources, *targets.values())}
+        labelled = [read[path] for path in sources]
+        classes = find_classes(labelled, settings["classes"], settings["positive"])
+        for name, path in targets.items():
+            if not classes.labels_of(read[path]).isin(classes.names).any():
+                raise InputError(f"The target {name} has no labels to score. Leave it out.")
+        method = variant_digest(variant, [type(strategy) for strategy in strategies])
+        common = digest(method, [digest_of(source) for source in labelled], config.folds)
+        axes = dict.fromkeys(config.target_sizes), dict.fromkeys(config.seeds), range(config.folds)
+        for (name, path), size, seed, fold in product(targets.items(), *axes):
+            # Training that never sees the target is the same for all targets and their sizes.
+            training = digest(
+                common, seed, fold, *([digest_of(read[path]), size] if adapts else [])
+            )
+            labels = {"method": variant.method, "backbone": variant.backbone, "target": name}
+            more = {"target_size": str(size or "all"), "fold": fold, "seed": seed}
+            file = folder / f"{digest(training, digest_of(read[path]))}.json"
+            runs.append(run := Run({**labels, **more, "adapts": int(adapts)}, file))
+            if run.outcome() is None:
+                job = Job(variant, sources, {}, fold, config.folds, seed, size if adapts else None)
+                jobs.setdefault(training, job).results[path] = file
+    # Seed by seed, so that a benchmark stopped early already compares every method.
+    ordered = sorted(jobs.values(), key=lambda job: (job.variant.backbone, job.seed, job.fold))
+    return Plan(runs, ordered)

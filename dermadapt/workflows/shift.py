@@ -1,0 +1,164 @@
+"""How far targets are from a source, and in what, before anything is trained."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dermadapt.data.cohort import Part, describe
+from dermadapt.data.datamodule import DomainDataModule, Needs
+from dermadapt.data.splits import first_images, shuffled_ranks
+from dermadapt.errors import InputError, check_at_least
+from dermadapt.evaluation import Floats, Integers
+from dermadapt.evaluation.distances import (
+    colour_divergence,
+    colour_histogram,
+    cosine_similarity,
+    domain_scores,
+)
+from dermadapt.evaluation.intervals import interval, resample
+from dermadapt.evaluation.scores import ranking_scores
+from dermadapt.files import ResultFolder, StrPath, write_table, write_text
+from dermadapt.model.backbones import Backbone
+from dermadapt.model.encoder import build_encoder
+from dermadapt.model.speed import keeping_memory
+from dermadapt.model.support import best_device
+from dermadapt.progress import say
+from dermadapt.reports.shift import FLOOR, shift_page
+
+_DRAWS = 200
+_FEWEST_LESIONS = 5
+_EVERY_CLASS = "all"
+
+
+@dataclass(frozen=True)
+class _Sample:
+    colours: Floats
+    features: Floats
+    groups: Integers
+
+    def __getitem__(self, rows: Any) -> "_Sample":
+        return _Sample(self.colours[rows], self.features[rows], self.groups[rows])
+
+
+def shift(
+    source: Any,
+    targets: Any,
+    out: StrPath | None = None,
+    *,
+    backbone: str = "resnet50.tv_in1k",
+    pretrained: bool | str = True,
+    max_images: int = 500,
+    overwrite: bool = False,
+    **reading: Any,
+) -> pd.DataFrame:
+    """Measure each target's distance from the source, overall and for each class.
+
+    Args:
+        source: The labelled domain.
+        targets: A domain, or a list of them. Labels are optional.
+        out: A folder for `shift.csv` and `report.html`.
+        backbone: The timm model whose features are compared.
+        pretrained: Whether to fetch its weights, or a file or folder to take them from.
+        max_images: The most images on each side of one comparison.
+        overwrite: Replace a result that is already there.
+        **reading: `DomainDataModule`'s `seed`, `classes`, `positive`, `images`, `image_size` and
+            column names.
+
+    Returns:
+        A row for each target, class and measure, with `value` and its 95% interval. The first
+        target is the floor: one half of the source against the other.
+    """
+    check_at_least(2 * _FEWEST_LESIONS, max_images=max_images)
+    folder = None if out is None else ResultFolder(out, ["shift.csv", "report.html"], overwrite)
+    datas: list[DomainDataModule] = []
+    for target in targets if isinstance(targets, list | tuple) else [targets]:
+        read = datas[0].sources if datas else source
+        datas.append(data := DomainDataModule(read, target, validation_share=0, **reading))
+        data.serve(Needs(frozen=True))
+        say(*describe(data.cohort.summary[-1:] if len(datas) > 1 else data.cohort.summary))
+    if not datas:
+        raise InputError("Give at least one target to compare with the source.")
+    first, rows, colours = datas[0], [], {}
+    with keeping_memory():
+        prefix = build_encoder([Backbone(backbone)], pretrained, 0, first.image_size).prefix
+        assert prefix is not None
+        for data in datas:
+            data.extractor = prefix.to(best_device()).extractor(("plain",))
+        sources = _by_class(first, first.cohort.train, max_images)
+        colours[first.cohort.summary[0]["name"]] = sources[_EVERY_CLASS].colours.mean(0)
+        for label, sample in sources.items():
+            half = np.unique(sample.groups, return_inverse=True)[1] % 2 == 0
+            rows += _compare(FLOOR, label, sample[half], sample[~half])
+        for data in datas:
+            name = data.cohort.summary[-1]["name"]
+            name = f"{name} ({len(colours)})" if name in colours else name
+            samples = _by_class(data, data.cohort.test, max_images)
+            colours[name] = samples[_EVERY_CLASS].colours.mean(0)
+            for label, sample in samples.items():
+                rows += _compare(name, label, sources[label], sample)
+    table = pd.DataFrame(rows)
+    if folder is not None:
+        summary = [*first.cohort.summary, *(data.cohort.summary[-1] for data in datas[1:])]
+        with folder.writing() as scratch:
+            write_table(scratch / "shift.csv", table)
+            write_text(scratch / "report.html", shift_page(table, colours, summary, backbone))
+    return table
+
+
+def _by_class(data: DomainDataModule, part: Part, limit: int) -> dict[str, _Sample]:
+    """A sample of all the images, and one of each class that has any."""
+    assert part.labels is not None
+    ranks = shuffled_ranks(part.groups, np.zeros(len(part), np.int64), data.seed)
+    masks = {_EVERY_CLASS: first_images(ranks, np.zeros(len(part), np.int64), limit)}
+    of_each = first_images(ranks, part.labels, limit)
+    masks |= {name: of_each & (part.labels == n) for n, name in enumerate(data.classes.names)}
+    used = np.any(list(masks.values()), axis=0)
+    chosen = part.take(np.flatnonzero(used))
+    features = data.inputs_for([chosen]).fixed(chosen.keys)[:, 0].numpy()
+    colours = np.stack([colour_histogram(data.pixels[key][::2, ::2]) for key in chosen.keys])
+    sample = _Sample(colours, features, chosen.groups)
+    return {name: sample[mask[used]] for name, mask in masks.items() if mask.any()}
+
+
+def _compare(target: str, label: str, first: _Sample, second: _Sample) -> list[dict[str, Any]]:
+    measures = ("colour_divergence", "cosine_similarity", "domain_auroc")
+    values, spreads = np.full(3, np.nan), np.full((3, 2), np.nan)
+    if min(len(set(first.groups)), len(set(second.groups))) >= _FEWEST_LESIONS:
+        values, draws = _measure(first, second)
+        spreads = np.array([interval(column) for column in draws.T])
+        # Resampling adds noise, which a divergence counts as distance. Take that bias out again.
+        spreads[0] = np.maximum(spreads[0] - (draws[:, 0].mean() - values[0]), 0)
+    counts = {"source_images": len(first.groups), "target_images": len(second.groups)}
+    return [
+        {"target": target, "class": label, "measure": m, "value": v, "low": a, "high": b, **counts}
+        for m, v, (a, b) in zip(measures, values, spreads, strict=True)
+    ]
+
+
+def _measure(first: _Sample, second: _Sample) -> tuple[Floats, Floats]:
+    """The three measures, and their values on lesions drawn with replacement."""
+    sizes = len(first.groups), len(second.groups)
+    features, is_second = (
+        np.concatenate([first.features, second.features]),
+        np.repeat([0, 1], sizes),
+    )
+    groups = np.concatenate([2 * first.groups, 2 * second.groups + 1])
+    scores = domain_scores(features, is_second, groups)
+    unit = features / np.linalg.norm(features, axis=1, keepdims=True).clip(1e-12)
+
+    def measures(a: Integers, b: Integers) -> list[float]:
+        both = np.concatenate([a, b + sizes[0]])
+        return [
+            colour_divergence(first.colours[a], second.colours[b]),
+            cosine_similarity(unit[a], unit[b + sizes[0]]),
+            ranking_scores(is_second[both] == 1, scores[both])[0],
+        ]
+
+    rng = np.random.default_rng(0)
+    draws = [
+        measures(resample(first.groups, rng), resample(second.groups, rng)) for _ in range(_DRAWS)
+    ]
+    return np.array(measures(np.arange(sizes[0]), np.arange(sizes[1]))), np.array(draws)

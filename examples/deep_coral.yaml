@@ -1,0 +1,2 @@
+model:
+  strategy: deep_coral.DeepCORAL
