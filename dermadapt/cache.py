@@ -43,11 +43,11 @@ class Shelf:
         self.folder = location() / name
 
     def get(self, key: str) -> memoryview | None:
-        """The entry, or `None` if it is absent or damaged."""
+        """The entry, or `None` if it is absent, unreadable or damaged."""
         try:
             with open(os.path.join(self.folder, key), "rb", buffering=0) as file:
                 stored = memoryview(file.read())
-        except FileNotFoundError:
+        except OSError:
             return None
         entry = stored[:-_CHECKSUM_BYTES]
         return entry if stored[-_CHECKSUM_BYTES:] == _checksum(entry) else None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, logit
 
 from dermadapt.data.labels import Classes
 from dermadapt.evaluation import Floats
@@ -15,7 +15,7 @@ from dermadapt.workflows.recipe import ADAPTED, NOT_ADAPTED, Candidate
 # Adaptation that costs the held-out source more AUROC than this is taken to have gone wrong.
 _TOLERATED_LOSS = 0.02
 # Past this AUROC of a domain classifier, the target is too unlike the source for an estimate.
-_ALIKE = 0.9
+_ALIKE = 0.7
 _LEAST_SHARE = 0.01
 
 
@@ -42,7 +42,7 @@ class Decision:
         scale: With `offset`, what `Predictor.calibrate` takes.
         threshold: The probability from which the positive class is called, if there is one.
         mix: The class mix that the probabilities assume.
-        basis: Where that came from: `stated`, `estimated` or `source`.
+        basis: Where that came from: `stated`, `estimated`, `cautious` or `source`.
         estimate: The target's estimated mix, whether or not it was used.
     """
 
@@ -70,9 +70,9 @@ def decide(
     mix, basis = source_mix, "source"
     if positive is not None and prevalence is not None:
         mix, basis = with_share(source_mix, positive, prevalence), "stated"
-    elif positive is not None and domain_auroc < _ALIKE:
-        share = float(np.clip(estimate[positive], _LEAST_SHARE, 1 - _LEAST_SHARE))
-        mix, basis = with_share(source_mix, positive, share), "estimated"
+    elif positive is not None:
+        share, basis = _likely_share(estimate[positive], source_mix[positive], domain_auroc)
+        mix = with_share(source_mix, positive, share)
     threshold = None
     if positive is not None:
         # The other classes keep their proportions, so the mix moves every image's odds alike, the
@@ -80,3 +80,14 @@ def decide(
         odds = log_odds(balanced + np.log(mix), positive)[held_out.labels == positive]
         threshold = float(expit(threshold_for(odds, sensitivity)))
     return Decision(scale, offset + np.log(mix), threshold, mix, basis, estimate)
+
+
+def _likely_share(estimate: float, source: float, domain_auroc: float) -> tuple[float, str]:
+    estimate = float(np.clip(estimate, _LEAST_SHARE, 1 - _LEAST_SHARE))
+    if domain_auroc < _ALIKE:
+        return estimate, "estimated"
+    # Another camera moves the estimate as much as more melanomas do. So it may only raise the
+    # probabilities, which is the safe way to be wrong, and only by half as much as it says.
+    if estimate > source:
+        return float(expit((logit(estimate) + logit(source)) / 2)), "cautious"
+    return float(source), "source"

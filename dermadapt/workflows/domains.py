@@ -95,6 +95,10 @@ def _facts(table: Table, clinic: str | None, is_listed: bool) -> pd.DataFrame:
     else:
         # ISIC 2019 also has HAM10000's images, but with coarser sites than the study used.
         facts["clinic"] = facts["lesion"].str.startswith("BCN_").map({True: "B", False: ""})
+    # HAM10000 counts each lesion once. And a gap in a clinic's own table is not filled from another.
+    is_repeat = (facts["clinic"] == "H") & (facts["lesion"] != "") & facts["lesion"].duplicated()
+    is_incomplete = (facts["clinic"] != "") & ((facts["site"] == "") | facts["age"].isna())
+    facts.loc[is_repeat | is_incomplete, "site"] = "other"
     facts = facts[facts["id"] != ""].drop(columns="image")
     return facts.mask(facts == "")
 
@@ -121,7 +125,8 @@ def _clinic_letter(clinic: str | None, table: str) -> str:
 
 def _assigned(facts: list[pd.DataFrame], is_listed: bool) -> tuple[pd.DataFrame, list[str]]:
     """Join the tables by id, and give each image its domain."""
-    facts = sorted(facts, key=lambda table: table["domain"].isna().all())
+    # The first table to state a fact wins: a list, then a table that is all one clinic's.
+    facts = sorted(facts, key=lambda t: (t["domain"].isna().all(), t["clinic"].isna().any()))
     rows = pd.concat(facts).groupby("id", sort=False).first()
     if is_listed:
         rows = rows[rows["domain"].notna()]
@@ -136,7 +141,6 @@ def _assigned(facts: list[pd.DataFrame], is_listed: bool) -> tuple[pd.DataFrame,
         )
         return rows, [note] if no_lesions else []
     rows = rows[rows["clinic"].notna()]
-    rows = rows[~((rows["clinic"] == "H") & rows["lesion"].notna() & rows["lesion"].duplicated())]
     endings, is_young = STUDY["endings"], rows["age"] <= STUDY["young_up_to"]
     group = rows["site"].mask(is_young, rows["site"].map({"body": "young"}))
     rows["domain"] = rows["clinic"] + group.map(endings).astype(object)
@@ -149,7 +153,9 @@ def _assigned(facts: list[pd.DataFrame], is_listed: bool) -> tuple[pd.DataFrame,
             "domains. For ISIC 2019, give both the ground truth and the metadata."
         )
     left_out = counted(int((~is_kept).sum()), "image")
-    return rows[is_kept].copy(), [f"{left_out} left out for their diagnosis, age or site."]
+    return rows[is_kept].copy(), [
+        f"{left_out} left out for their diagnosis, age or site, or as repeats of a lesion."
+    ]
 
 
 def _table(rows: pd.DataFrame, folder: Path) -> pd.DataFrame:

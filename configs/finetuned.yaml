@@ -1,0 +1,14 @@
+# Every layer trains, at a size for two cores. With one fold, each whole target is scored.
+source: domains/H.csv
+targets: [domains/HA.csv, domains/HLH.csv, domains/HLP.csv, domains/BLP.csv, domains/MU.csv]
+methods: [SourceOnly, DAN, JAN, DANN, ADDA, CDAN, BSP, AFN, MCC, BatchNormOnly]
+folds: 1
+seeds: [0, 1, 2]
+model:
+  backbone: resnet18.a1_in1k
+data:
+  image_size: 64
+  steps_per_epoch: 75
+trainer:
+  max_epochs: 4
+  precision: bf16-mixed # On a processor without bfloat16 units, 32-true is faster.

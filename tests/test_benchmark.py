@@ -1,0 +1,166 @@
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import yaml
+from helpers import SHARED, needs_shared, table_of
+
+from dermadapt import InputError, benchmark
+from dermadapt.data.study import published
+from dermadapt.reports import tables
+from dermadapt.workflows.grid import executors
+from dermadapt.workflows.grid.results import read_results
+
+MINE = """
+import os
+from dermadapt import Strategy
+from my_settings import FACTOR
+
+class Gap(Strategy):
+    def loss(self, source, target):
+        return FACTOR * (source.features.mean(0) - target.features.mean(0)).square().sum()
+
+class Raises(Strategy):
+    def loss(self, source, target):
+        raise ValueError("my mistake")
+
+class Dies(Strategy):
+    def loss(self, source, target):
+        os._exit(9)
+"""
+
+
+@pytest.fixture
+def grid(clinics):
+    target = table_of(clinics[1])
+    target[:40].to_csv("A.csv", index=False)
+    target[40:][target.label[40:] == "nevus"].to_csv("nevi.csv", index=False)
+    Path("mine.py").write_text(MINE)
+    Path("my_settings.py").write_text("FACTOR = 0.1\n")
+    yield {
+        "source": str(clinics[0]),
+        "targets": ["A.csv", "nevi.csv"],
+        "methods": ["SourceOnly", {"name": "<b>&_1", "strategy": ["mine.Gap", "MCC"]}],
+        "folds": 2,
+        "seeds": [0],
+        "model": {"backbone": "test_resnet", "pretrained": False},
+        "data": {"image_size": 32, "batch_size": 4, "steps_per_epoch": 3},
+        "trainer": {"max_epochs": 3},
+        "executor": {"workers": 1},
+    }
+    for name in ("mine", "my_settings"):
+        sys.modules.pop(name, None)
+
+
+def saved():
+    return {path: path.stat().st_mtime_ns for path in Path("out/runs").glob("*.json")}
+
+
+def written(config):
+    Path("grid.yaml").write_text(yaml.safe_dump(config))
+    return "--config=grid.yaml"
+
+
+def test_results_report_and_what_is_reused(grid, command):
+    status, printed = command("benchmark", written(grid), "--out=out")
+    assert status == 0 and "8 runs in the grid; 6 trainings left" in printed
+    results = pd.read_csv("out/results.csv")
+    scores = results.pivot(index=["target", "method", "fold"], columns="selection", values="auroc")
+    assert scores.shape == (8, 3) and scores.loc["nevi"].isna().all(axis=None)
+    assert (scores.loc["A", "oracle"] == scores.loc["A"].max(axis=1)).all()
+    page = Path("out/report.html").read_text()
+    assert "4 on nevi" in page and "&lt;b&gt;" in page and "<b>" not in page
+    assert r"\&\_1" in Path("out/tables/oracle_auprc_change.tex").read_text()
+    assert Path("out/figures/last_change_by_target.pdf").read_bytes().startswith(b"%PDF")
+    before = saved()
+    Path("out/report.html").unlink()
+    assert command("benchmark", "--out=out")[0] == 0
+    assert Path("out/report.html").read_text() == page
+
+    def left(**changes):
+        return benchmark({**grid, **changes}, "out", dry_run=True).left
+
+    assert left() == left(criterion="agreement", data={**grid["data"], "num_workers": 0}) == 0
+    assert left(seeds=[0, 1]) == left(trainer={"max_epochs": 2}) == 8
+    assert left(target_sizes=[None, 5]) == left(methods=[*grid["methods"], "DAN"]) == 4
+    assert left(backbones=["test_resnet", "test_vit"]) == 8
+    Path("my_settings.py").write_text("FACTOR = 0.2\n")
+    assert left() == 4
+    Path("my_settings.py").write_text("FACTOR = 0.1\n")
+    Path("A.csv").write_text(Path("A.csv").read_text().replace("melanoma", "nevus", 1))
+    assert left() == 4
+    assert saved() == before
+
+
+def test_a_killed_benchmark_goes_on_to_the_results_of_an_unbroken_one(grid, monkeypatch):
+    # With a core for each worker, every executor computes on one thread, and so rounds alike.
+    grid |= {"targets": ["A.csv"], "seeds": [0, 1], "executor": {"workers": 2}}
+    monkeypatch.setattr(executors, "usable_cores", lambda: 2)
+    code = (
+        "from dermadapt.workflows.grid import executors; executors.usable_cores = lambda: 2;"
+        "from dermadapt import benchmark; benchmark('grid.yaml', 'out')"
+    )
+    written(grid)
+    process = subprocess.Popen([sys.executable, "-c", code])
+    while len(saved()) < 2 and process.poll() is None:
+        time.sleep(0.01)
+    process.kill()
+    assert process.wait() != 0 and 2 <= len(before := saved()) < 8
+    resumed = benchmark(grid, "out").results.drop(columns="seconds")
+    assert {path: saved()[path] for path in list(before)} == before
+    # The unbroken one runs through submitit, which must give the same too.
+    pytest.importorskip("submitit", reason="needs the slurm extra")
+    unbroken = benchmark({**grid, "executor": {"cluster": "local", "workers": 1}}, "unbroken")
+    pd.testing.assert_frame_equal(resumed, unbroken.results.drop(columns="seconds"))
+
+
+def test_failed_runs_are_reported_and_leave_the_rest_going(grid, command):
+    grid |= {"targets": ["A.csv"], "folds": 1, "methods": ["mine.Raises", "mine.Dies", "DAN"]}
+    status, printed = command("benchmark", written(grid), "--out=out")
+    assert status == 1 and "my mistake" in printed and "process died" in printed
+    assert set(pd.read_csv("out/results.csv").method) == {"DAN"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"methods": ["DANNN"]}, "Unknown strategy"),
+        ({"methods": ["DANN", "DANN"]}, "used twice"),
+        ({"methods": [["DAN", "AFN"]]}, "different necks"),
+        ({"seed": [1]}, "seed"),
+        ({"data": {"seed": 1}}, "top of the config"),
+        ({"targets": ["gone.csv"]}, "does not exist"),
+        ({"criterion": "oracle"}, "criterion must be"),
+    ],
+)
+def test_a_wrong_config_fails_before_any_run(changes, cause, grid):
+    with pytest.raises(InputError, match=cause):
+        benchmark({**grid, **changes}, "out")
+    assert not Path("out").exists()
+
+
+def test_paired_intervals_cancel_what_the_methods_share():
+    rows = [
+        {"method": m, "target": "T", "seed": s, "fold": 0, "auroc": s / 10 + gain * (m == "B")}
+        for m in "AB"
+        for s, gain in enumerate([0.01, 0.02, 0.03])
+    ]
+    found = tables.paired(pd.DataFrame(rows), "auroc", "A").iloc[0]
+    assert (found.gain, found.high - found.gain) == pytest.approx(
+        (0.02, 4.303 * 0.01 / 3**0.5), rel=1e-3
+    )
+
+
+@needs_shared
+@pytest.mark.parametrize(("metric", "place"), [("auroc", 0), ("auprc", 1)])
+def test_the_published_scores_give_the_studys_tables_of_change(metric, place):
+    scores = read_results(SHARED / "reference/published_scores.csv")
+    ours = tables.change(scores, metric, tables.baseline_of(scores))
+    text = (SHARED / "reference/study.txt").read_text(encoding="utf-8")
+    lines = text.split("UDA method\tDAN")[1 + place].split("\n\n")[0].splitlines()
+    theirs = [[float(cell) for cell in line.split("\t")[-10:]] for line in lines]
+    assert ours.to_numpy() == pytest.approx(pd.DataFrame(theirs).to_numpy(), abs=0.006)
+    assert (tables.means(scores, metric).to_numpy() == published(metric).to_numpy()).all()

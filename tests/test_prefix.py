@@ -1,0 +1,120 @@
+"""Frozen prefixes, and the ways of computing faster that must change nothing."""
+
+import copy
+
+import pytest
+import timm
+import torch
+from helpers import differing, fitted, tiny_data, tiny_model
+from torch import nn
+
+from dermadapt import DomainAdapter, InputError
+from dermadapt.model.backbones import Backbone
+from dermadapt.model.cuts import cut
+from dermadapt.model.encoder import Prefix
+from dermadapt.model.network import average_heads
+from dermadapt.model.speed import ConvolvedLinear, fold_batch_norm
+from dermadapt.strategies import MCC, Neck
+
+
+@pytest.mark.parametrize("blocks", [1, 3])
+@pytest.mark.parametrize("name", ["test_vit", "test_vit3", "test_resnet", "test_convnext"])
+def test_the_two_parts_compute_the_whole(name, blocks):
+    model, images = timm.create_model(name, num_classes=0).eval(), torch.randn(2, 3, 160, 160)
+    bottom, top = cut(model, blocks)
+    torch.testing.assert_close(top(bottom(images)), model(images))
+    assert sum(p.numel() for p in [*bottom.parameters(), *top.parameters()]) == sum(
+        p.numel() for p in model.parameters()
+    )
+
+
+def test_frozen_layers_see_each_image_and_view_once(clinics, empty_cache, monkeypatch):
+    seen, compute = [], Prefix.compute
+
+    def counting(self, images, view):
+        seen.append(len(images))
+        return compute(self, images, view)
+
+    def images_seen(seed=0, image_size=32, views=("plain", "flipped")):
+        seen.clear()
+        model = tiny_model(MCC(), trainable_blocks=1, views=views)
+        fitted(model, tiny_data(*clinics, seed=seed, image_size=image_size))
+        return sum(seen)
+
+    monkeypatch.setattr(Prefix, "compute", counting)
+    assert images_seen() == 2 * 122
+    assert images_seen() == 0
+    assert images_seen(views=["plain", "turned"]) == 122
+    assert images_seen(seed=1) == 2 * 122, "other random weights"
+    assert images_seen(image_size=40) == 2 * 122
+    next(empty_cache.glob("*/features-*-32-*/*-flipped")).write_bytes(b"half")
+    assert images_seen() + images_seen(seed=1) == 1
+
+
+def test_an_edit_to_the_users_module_is_not_served_from_the_cache(clinics):
+    class Scaled(nn.Module):
+        def __init__(self, factor):
+            super().__init__()
+            self.factor = factor
+
+        def forward(self, images):
+            return images * self.factor
+
+    models = [
+        fitted(tiny_model(backbone=Scaled(f), trainable_blocks=0), tiny_data(clinics[0]))
+        for f in (1, 2)
+    ]
+    first, second = (model.predictor.network.standardise.mean for model in models)
+    torch.testing.assert_close(2 * first, second)
+
+
+def test_cached_and_direct_predictions_agree_for_backbones_side_by_side(clinics):
+    settings = {"backbone": ["test_vit", "test_convnext"], "views": ["plain", "zoomed"]}
+    model = fitted(tiny_model(trainable_blocks=1, **settings), data := tiny_data(*clinics))
+    untrained = fitted(tiny_model(trainable_blocks=1, lr=0, **settings), tiny_data(*clinics))
+    assert not differing(
+        model.predictor.prefix.state_dict(), untrained.predictor.prefix.state_dict()
+    )
+    model.trainer.save_checkpoint("model.ckpt")
+    pixels = torch.stack([torch.tensor(data.pixels[key]) for key in data.cohort.predict.keys])
+    direct = DomainAdapter.load_from_checkpoint("model.ckpt")(pixels.permute(0, 3, 1, 2))
+    torch.testing.assert_close(direct, model.outputs_for(data.cohort.predict).logits)
+
+
+def test_averaged_heads_give_the_mean_logits(clinics):
+    settings = {"backbone": nn.Identity(), "trainable_blocks": 0, "neck": Neck(0, batch_norm=False)}
+    models = [fitted(tiny_model(**settings), tiny_data(clinics[0], fold=fold)) for fold in (0, 1)]
+    networks, features = [model.predictor.network for model in models], torch.randn(5, 3)
+    expected = (networks[0](features)[1] + networks[1](features)[1]) / 2
+    torch.testing.assert_close(average_heads(networks)(features)[1], expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"backbone": "test_efficientnet", "trainable_blocks": 1}, "ViT, ResNet or ConvNeXt"),
+        ({"trainable_blocks": 9}, "has 4 blocks"),
+        ({"views": ["flipped"]}, "frozen prefix"),
+        ({"trainable_blocks": 0, "views": ["upside"]}, "Views must be"),
+        ({"backbone": "resnet50.tv_in1"}, "Did you mean resnet50.tv_in1k"),
+        ({"backbone": Backbone("test_resnet", [-9]), "trainable_blocks": 0}, "layers"),
+        ({"pretrained": "nowhere.safetensors"}, "does not exist"),
+    ],
+)
+def test_settings_that_cannot_work(settings, cause, clinics):
+    with pytest.raises(InputError, match=cause):
+        fitted(tiny_model(**settings), tiny_data(*clinics))
+
+
+def test_faster_layers_compute_the_same():
+    torch.manual_seed(0)
+    layer, tokens = ConvolvedLinear(6, 4), torch.randn(2, 5, 3, 6)
+    torch.testing.assert_close(layer(tokens), nn.Linear.forward(layer, tokens))
+    model, images = (
+        timm.create_model("test_resnet", zero_init_last=False),
+        torch.randn(4, 3, 32, 32),
+    )
+    model(images)
+    fold_batch_norm(folded := copy.deepcopy(model.eval()))
+    assert len(folded.state_dict()) < len(model.state_dict())
+    torch.testing.assert_close(folded(images), model(images))
