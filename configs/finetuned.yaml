@@ -11,4 +11,3 @@ data:
   steps_per_epoch: 75
 trainer:
   max_epochs: 4
-  precision: bf16-mixed # On a processor without bfloat16 units, 32-true is faster.

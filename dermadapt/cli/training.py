@@ -66,6 +66,8 @@ class _Commands(LightningCLI):
         if self.subcommand == "fit":
             if config.trainer.max_epochs is None and config.trainer.max_steps == -1:
                 config.trainer.max_epochs = _STUDY_EPOCHS
+            if config.trainer.precision is not None:
+                config.model.cpu_bfloat16 = False
             return
         self.save_config_callback = None
         if config.ckpt_path is None:

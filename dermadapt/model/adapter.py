@@ -29,6 +29,7 @@ from dermadapt.model.optimizers import Optimization
 from dermadapt.model.outputs import as_outputs, gather, joint_pass, outputs_of, scored
 from dermadapt.model.predictor import Predictor
 from dermadapt.model.schedules import Timeline, check_length_is_stated, inverse_decay, run_length
+from dermadapt.model.speed import has_bfloat16_units
 from dermadapt.model.support import RunSupport, seed_device, share_buffers
 from dermadapt.progress import say
 from dermadapt.strategies import Context, Neck, Outputs, Phase, Strategy, Survey
@@ -57,6 +58,9 @@ class DomainAdapter(LightningModule):
         backbone_lr_scale: The backbone's rate as a share of that.
         schedule: Maps the share of a phase that is done to a factor on the rate.
         label_smoothing: The share of each source label that is spread over all classes.
+        cpu_bfloat16: Under a Trainer's default precision, on a processor with bfloat16 units, run
+            a timm backbone's training passes in them, much as cuDNN uses TF32. Weights, neck,
+            head, losses and all scoring stay in float32.
     """
 
     predictor: Predictor
@@ -74,6 +78,7 @@ class DomainAdapter(LightningModule):
         backbone_lr_scale: float = 0.1,
         schedule: Callable[[float], float] = inverse_decay,
         label_smoothing: float = 0.0,
+        cpu_bfloat16: bool = True,
     ) -> None:
         super().__init__()
         check_at_least(0, lr=lr, backbone_lr_scale=backbone_lr_scale)
@@ -83,7 +88,7 @@ class DomainAdapter(LightningModule):
         neck = neck or self.strategies.neck()
         self.blueprint = Blueprint.of(backbone, pretrained, trainable_blocks, views, neck)
         self.optimization = Optimization(optimizer, lr, backbone_lr_scale, schedule)
-        self.label_smoothing = label_smoothing
+        self.label_smoothing, self.cpu_bfloat16 = label_smoothing, cpu_bfloat16
         self.predictions: pd.DataFrame | None = None
         self._target_size: int | None = None
         self._phase = Phase()
@@ -245,6 +250,17 @@ class DomainAdapter(LightningModule):
         }
 
     # Training
+
+    def on_fit_start(self) -> None:
+        self.predictor.network.trains_in_bfloat16 = (
+            self.cpu_bfloat16
+            and (self.device.type, self.trainer.precision) == ("cpu", "32-true")
+            and self.blueprint.trainable_blocks != 0
+            and not self.blueprint.own_modules()
+            and has_bfloat16_units()
+        )
+        if self.predictor.network.trains_in_bfloat16:
+            self._say(["The backbone trains in bfloat16. For float32, set cpu_bfloat16 to false."])
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         seed_device(self.device, batch.seed)

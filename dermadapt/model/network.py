@@ -43,6 +43,8 @@ class Standardise(nn.Module):
 class Network(nn.Module):
     """Maps a batch's `images` to `(features, logits)`."""
 
+    trains_in_bfloat16 = False
+
     def __init__(self, encoder: Encoder, neck: Neck, num_classes: int) -> None:
         super().__init__()
         width, is_frozen = encoder.width, encoder.recipe["trainable_blocks"] == 0
@@ -66,7 +68,12 @@ class Network(nn.Module):
                 nn.init.zeros_(parameter)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        features = self.neck(self.standardise(self.backbone(images)))
+        if self.trains_in_bfloat16 and self.training:
+            with torch.autocast("cpu", torch.bfloat16):
+                encoded = self.backbone(images).float()
+        else:
+            encoded = self.backbone(images)
+        features = self.neck(self.standardise(encoded))
         return features, self.head(features)
 
 

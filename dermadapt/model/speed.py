@@ -35,6 +35,11 @@ def keeping_memory() -> Iterator[None]:
         libc.malloc_trim(0)
 
 
+def has_bfloat16_units() -> bool:
+    """Whether this processor multiplies bfloat16 natively. Elsewhere it is slower than float32."""
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
 class ConvolvedLinear(nn.Linear):
     """A Linear layer that runs as a 1 x 1 convolution on AVX-512 processors.
 
