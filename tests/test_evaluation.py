@@ -86,7 +86,7 @@ def test_criteria_prefer_what_they_should():
     rng = np.random.default_rng(0)
     logits, labels = draw(rng, [0.5, 0.5], 200)
     assert criteria.information(np.eye(2) * 50) == pytest.approx(np.log(2))
-    assert criteria.information(logits + [50, 0]) == pytest.approx(0, abs=1e-6)
+    assert criteria.information(logits + np.array([50, 0])) == pytest.approx(0, abs=1e-6)
     assert criteria.neighbourhood_density(np.zeros((11, 2))) == pytest.approx(np.log(10))
     candidates = np.stack([logits + rng.normal(0, noise, logits.shape) for noise in (2, 0.1, 2, 9)])
     closeness = criteria.agreement(candidates)

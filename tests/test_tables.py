@@ -114,9 +114,9 @@ def test_image_lists_without_a_header():
 
 def test_other_column_names_work_once_named():
     write_images(".", ["a.jpg", "b.jpg"])
-    with pytest.raises(InputError, match="Foto, Befund.*--image_column"):
+    with pytest.raises(InputError, match=r"Foto, Befund.*--image_column"):
         read("Foto;Befund\na.jpg;mel\nb.jpg;nv\n")
-    with pytest.raises(InputError, match="foto, befund.*--label_column"):
+    with pytest.raises(InputError, match=r"foto, befund.*--label_column"):
         _ = DomainDataModule("table.csv", image_column="Foto").classes
     data = DomainDataModule("table.csv", image_column="Foto", label_column="Befund")
     assert data.classes.names == ("melanoma", "nevus")

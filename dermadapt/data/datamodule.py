@@ -177,7 +177,7 @@ class DomainDataModule(LightningDataModule):
         """What lets a stored model recognise the source's pictures."""
         scans = [source.scan(self.pixels.side) for source in self.sources]
         used = [rows["digest"][rows["label"].isin(self.classes.names)] for rows in scans]
-        return frozenset(mark(digest) for digests in used for digest in digests)
+        return frozenset(mark(digest) for digests in used for digest in digests.tolist())
 
     def serve(self, needs: Needs) -> None:
         """Fit the loaders to a model, or refuse if the two disagree."""
@@ -192,9 +192,14 @@ class DomainDataModule(LightningDataModule):
                 "Leave out augment, and choose the model's views instead."
             )
         if needs != self.needs:
+            before = self._cohort_inputs() if "cohort" in vars(self) else None
             self.needs, self.extractor = needs, None
-            for stale in ("classes", "cohort"):
-                self.__dict__.pop(stale, None)
+            vars(self).pop("classes", None)
+            if before and before != self._cohort_inputs():
+                del self.cohort
+
+    def _cohort_inputs(self) -> tuple[object, ...]:
+        return self.pixels.side, self.classes, self.needs.trained_on | self.source_marks()
 
     def setup(self, stage: str | None = None) -> None:
         """Read the tables, so that a wrong path fails at once."""

@@ -38,7 +38,7 @@ class Extractor:
 
 
 class Features:
-    """The cached outputs of one extractor. It holds no layers, so it is cheap to send to workers."""
+    """An extractor's cached outputs. Without its layers, it is cheap to send to workers."""
 
     def __init__(self, pixels: Pixels, extractor: Extractor) -> None:
         self.pixels, self.views, self.memory = pixels, extractor.views, extractor.memory

@@ -79,7 +79,7 @@ class Network(nn.Module):
 
 @torch.no_grad()
 def average_heads(networks: Sequence[Network]) -> Network:
-    """One network that gives the mean logits of several linear heads on the same frozen features."""
+    """One network with the mean logits of several linear heads on the same frozen features."""
     merged = copy.deepcopy(networks[0])
     own, weights, biases = merged.standardise, [], []
     for network in networks:

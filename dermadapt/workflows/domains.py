@@ -95,7 +95,7 @@ def _facts(table: Table, clinic: str | None, is_listed: bool) -> pd.DataFrame:
     else:
         # ISIC 2019 also has HAM10000's images, but with coarser sites than the study used.
         facts["clinic"] = facts["lesion"].str.startswith("BCN_").map({True: "B", False: ""})
-    # HAM10000 counts each lesion once. And a gap in a clinic's own table is not filled from another.
+    # HAM10000 counts each lesion once. A gap in a clinic's own table is not filled from another.
     is_repeat = (facts["clinic"] == "H") & (facts["lesion"] != "") & facts["lesion"].duplicated()
     is_incomplete = (facts["clinic"] != "") & ((facts["site"] == "") | facts["age"].isna())
     facts.loc[is_repeat | is_incomplete, "site"] = "other"

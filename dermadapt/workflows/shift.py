@@ -1,6 +1,5 @@
 """How far targets are from a source, and in what, before anything is trained."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 

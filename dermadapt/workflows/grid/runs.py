@@ -120,7 +120,8 @@ class _Watcher:
         self.held_out: list[Outputs] = []
 
     def observe(self, model: DomainAdapter, source: Outputs | None) -> None:
-        model.predictor.serve(self.data, self.data.needs if self.data.trainer else Needs())
+        if self.data is not model.data:
+            model.predictor.serve(self.data, Needs())
         cohort = self.data.cohort
         watched = self.data.scoring_loader(cohort.unlabelled.sample(10 * _COMPARED))
         target = outputs_of(model.predictor, watched, with_features=True)

@@ -1,0 +1,91 @@
+"""What speed.py times from inside a process. Each probe prints one line of JSON."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import timm
+import torch
+from lightning import Callback, Trainer
+from PIL import Image
+from torchvision import transforms
+
+import dermadapt
+from dermadapt import DomainAdapter, DomainDataModule
+from dermadapt.strategies.combination import built_in
+
+
+def report(value):
+    print("\n" + json.dumps({"images_per_second": value}), file=sys.__stdout__, flush=True)
+
+
+class Throughput(Callback):
+    """Images through the backbone each second, after some steps of warming up."""
+
+    def __init__(self, warm_up: int = 3):
+        self.warm_up, self.times = warm_up, []
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        if trainer.global_step in (self.warm_up, trainer.max_steps):
+            outputs["loss"].item()
+        self.times.append(time.perf_counter())
+        self.images = len(batch.source.images) * (1 if batch.target is None else 2)
+
+    def on_train_end(self, trainer, module):
+        self.steps = np.diff(self.times[self.warm_up - 1 :])
+        report(self.images / self.steps.mean())
+
+
+def fit(source, target, steps, strategy="DANN", warm_up=3):
+    clock = Throughput(warm_up)
+    trainer = Trainer(max_steps=int(steps) + warm_up, callbacks=[clock], limit_val_batches=0)
+    data = DomainDataModule(source, target, max_target=32)
+    trainer.fit(DomainAdapter(strategy), data)
+    return clock.images / clock.steps.min()
+
+
+def strategies(source, target):
+    report({name: fit(source, target, 3, name, warm_up=2) for name in built_in()})
+
+
+def classify(checkpoint, folder):
+    files = sorted(Path(folder).iterdir())
+
+    def plain():
+        stored = torch.load(checkpoint)["state_dict"]
+        prefix = "predictor.network.backbone.branches.0.model.model."
+        network = timm.create_model("resnet50", num_classes=0).eval()
+        network.load_state_dict(
+            {k.removeprefix(prefix): v for k, v in stored.items() if prefix in k}
+        )
+        steps = [transforms.Resize((256, 256)), transforms.CenterCrop(224), transforms.ToTensor()]
+        prepare = transforms.Compose([*steps, transforms.Normalize(0.45, 0.225)])
+        with torch.inference_mode():
+            for start in range(0, len(files), 16):
+                chunk = files[start : start + 16]
+                network(torch.stack([prepare(Image.open(file).convert("RGB")) for file in chunk]))
+
+    def ours():
+        with TemporaryDirectory() as os.environ["DERMADAPT_CACHE"]:
+            dermadapt.classify(checkpoint, folder)
+
+    def rate(work):
+        started = time.perf_counter()
+        work()
+        return len(files) / (time.perf_counter() - started)
+
+    report(np.max([[rate(plain), rate(ours)] for _ in range(2)], axis=0).tolist())
+
+
+def prepare(table):
+    started = time.perf_counter()
+    cohort = DomainDataModule(table).cohort
+    report((len(cohort.train) + len(cohort.validation)) / (time.perf_counter() - started))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,190 @@
+"""Times every interface, and prints ratios and peak memory: python tests/benchmarks/speed.py
+
+Needs ../shared, pretrained weights, Linux and idle cores. Name sections to run only those.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import pandas as pd
+import yaml
+from PIL import Image
+
+HERE = Path(__file__).resolve().parent
+SHARED = HERE.parents[2] / "shared"
+DOMAINS = SHARED / "data/domains"
+PAIR = [DOMAINS / "HLH.csv", DOMAINS / "BLP.csv"]
+DATA = ["--data.source", PAIR[0], "--data.target", PAIR[1]]
+STEPS = 40 if shutil.which("nvidia-smi") else 4
+
+
+def run(*arguments, cache="cache"):
+    """Run Python afresh. Gives its seconds, its peak memory in GB, and its output."""
+    environment = {**os.environ, "DERMADAPT_CACHE": cache, "PYTHONPATH": str(HERE)}
+    started = time.perf_counter()
+    with open("output.txt", "w+") as output:
+        command = [sys.executable, *map(str, arguments)]
+        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+        output.seek(0)
+        text = output.read()
+    if status and "fti" not in arguments:
+        raise RuntimeError(text)
+    return seconds, usage.ru_maxrss / 2**20, text
+
+
+def command(*arguments, **options):
+    return run("-m", "dermadapt", *arguments, **options)
+
+
+def measured(text):
+    return json.loads(text[text.rindex('{"images_per_second') :].splitlines()[0])
+
+
+def row(work, result, memory=None):
+    print(f"| {work} | {result} | {'' if memory is None else f'{memory:.1f} GB'} |", flush=True)
+
+
+def timed(work, *arguments, **options):
+    seconds, memory, _ = command(*arguments, **options)
+    row(work, f"{seconds:.2f} s", memory)
+
+
+def photographs(count):
+    """Distinct JPEGs of 12 megapixels, from real pictures with a sensor's noise added."""
+    folder, rng = Path(f"photographs-{count}"), np.random.default_rng(count)
+    if not folder.exists():
+        folder.mkdir()
+        noise = rng.integers(8, size=(3000, 4000, 3), dtype=np.uint8)
+        files = sorted((SHARED / "data/fullsize").iterdir())
+        for number, file in enumerate(files[:count]):
+            pixels = np.minimum(Image.open(file).resize((4000, 3000)), 247) + noise
+            Image.fromarray(pixels).save(folder / f"{number}.jpg", quality=92)
+        for number in range(len(files), count):
+            # Bytes after the end of the picture make it another file, to be decoded again.
+            picture = (folder / f"{number % len(files)}.jpg").read_bytes()
+            (folder / f"{number}.jpg").write_bytes(picture + str(number).encode())
+    return folder
+
+
+def model(backbone="resnet50.tv_in1k"):
+    if not Path(backbone).exists():
+        brief = ["--trainer.max_steps=1", "--trainer.limit_val_batches=0", "--data.batch_size=2"]
+        command(
+            "fit",
+            *DATA,
+            f"--model.backbone={backbone}",
+            *brief,
+            f"--trainer.default_root_dir={backbone}",
+        )
+    return next(Path(backbone).rglob("*.ckpt"))
+
+
+def training():
+    fit = [
+        "-m",
+        "dermadapt",
+        "fit",
+        *DATA,
+        "--model.strategy=DANN",
+        f"--trainer.max_steps={STEPS + 3}",
+    ]
+    fit += ["--trainer.callbacks=probes.Throughput", "--trainer.limit_val_batches=0"]
+    plain = [SHARED / "baseline/plain_loop.py", *PAIR, f"--steps={STEPS}"]
+    contenders = {
+        "the plain loop": plain,
+        "`dermadapt fit`": fit,
+        "the same from Python": [HERE / "probes.py", "fit", *PAIR, STEPS],
+        "`fit` in float32": [*fit, "--trainer.precision=32-true"],
+    }
+    if shutil.which("nvidia-smi"):
+        contenders["`fit` in bf16-mixed"] = [*fit, "--trainer.precision=bf16-mixed"]
+        contenders["the plain loop, all workers"] = [*plain, f"--workers={os.cpu_count() // 2}"]
+    rounds = [{name: run(*arguments) for name, arguments in contenders.items()} for _ in range(2)]
+    speed = {
+        n: np.mean([measured(r[n][2])["images_per_second"] for r in rounds]) for n in contenders
+    }
+    for name, rate in speed.items():
+        ratio = rate / speed["the plain loop"]
+        row(f"DANN, ResNet-50: {name}", f"{rate:.1f} images/s, {ratio:.2f}×", rounds[0][name][1])
+
+
+def strategies():
+    speed = measured(run(HERE / "probes.py", "strategies", *PAIR)[2])["images_per_second"]
+    for name, rate in speed.items():
+        row(f"{name} against DANN, for each image", f"{rate / speed['DANN']:.2f}×")
+
+
+def classifying():
+    for name, folder in {"0.3 to 1": SHARED / "data/fullsize", "12": photographs(64)}.items():
+        _, memory, text = run(HERE / "probes.py", "classify", model(), folder)
+        plain, ours = measured(text)["images_per_second"]
+        work = f"`classify` against a plain loop, JPEGs of {name} megapixels"
+        row(work, f"{ours:.1f} images/s, {ours / plain:.2f}×", memory)
+
+
+def starting():
+    for arguments in (["--help"], ["fti"], ["domains", "--help"]):
+        timed(f"`dermadapt {' '.join(arguments)}`", *arguments)
+
+
+def scaling():
+    table = pd.read_csv(DOMAINS / "H.csv")
+    table["image"] = [str(DOMAINS / name) for name in table.image]
+    for count in (460, 4600):
+        table[:count].to_csv("some.csv", index=False)
+        _, memory, text = run(HERE / "probes.py", "prepare", "some.csv", cache=f"cache-{count}")
+        row(
+            f"preparing {count:,} images",
+            f"{count / measured(text)['images_per_second']:.2f} s",
+            memory,
+        )
+
+
+def interfaces():
+    vit, small = "vit_small_patch14_dinov2.lvd142m", SHARED / "data/fullsize"
+    resnet = ["--ckpt_path", model()]
+    timed("`predict`, ResNet-50, 32 images", "predict", *resnet, "--data.target", small)
+    timed("`test`, ResNet-50, 297 images", "test", *resnet, "--data.target", PAIR[1])
+    timed(
+        "`classify`, ViT-S, 64 of 12 megapixels",
+        "classify",
+        model(vit),
+        photographs(64),
+        "--out=c.csv",
+    )
+    timed("`export`, ResNet-50", "export", model(), "--out=resnet.onnx")
+    timed("`adapt`, 220 images to 32", "adapt", PAIR[0], small, "--out=small")
+    timed("`adapt`, then to 64 of 12 megapixels", "adapt", PAIR[0], photographs(64), "--out=large")
+    timed("`export`, `adapt`'s model", "export", "small/model.ckpt", "--out=adapt.onnx")
+    timed("`shift`, 220 images to 297", "shift", *PAIR, "--out=shift")
+    metadata = SHARED / "data/metadata"
+    timed(
+        "`domains`, 100 rows", "domains", metadata / "isic_export_2024.csv", "--clinic=M", "--out=m"
+    )
+    published = [metadata / "HAM10000_metadata.csv", *metadata.glob("ISIC_2019*")]
+    timed("`domains`, 60,677 rows", "domains", *published, "--out=published")
+    grid = yaml.safe_load((HERE.parents[1] / "configs/laptop.yaml").read_text())
+    grid |= {"source": str(PAIR[0]), "targets": [str(PAIR[1])], "seeds": [0], "folds": 2}
+    Path("grid.yaml").write_text(yaml.safe_dump(grid))
+    timed(
+        "`benchmark`, 24 runs, features included", "benchmark", "--config=grid.yaml", "--out=grid"
+    )
+
+
+if __name__ == "__main__":
+    sections = [training, strategies, classifying, starting, scaling, interfaces]
+    print("| work | result | peak memory |\n|---|---|---|")
+    with TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        for section in sections:
+            if section.__name__ in sys.argv or len(sys.argv) == 1:
+                section()

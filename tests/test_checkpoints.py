@@ -1,0 +1,105 @@
+"""Stored models and results: safe to open, and still readable by later releases."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from helpers import ROOT, TINY_FLAGS, fitted, table_of, tiny_data, tiny_model
+
+from dermadapt import DomainAdapter, InputError, benchmark
+from dermadapt.strategies import DANN
+
+FIXTURES = ROOT / "tests/fixtures"
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(clinics, tmp_path_factory):
+    path = tmp_path_factory.mktemp("fit") / "model.ckpt"
+    fitted(tiny_model(DANN(hidden=8)), tiny_data(*clinics)).trainer.save_checkpoint(path)
+    return path
+
+
+def changed(path, **header):
+    stored = torch.load(path)
+    torch.save({**stored, "dermadapt": {**stored["dermadapt"], **header}}, "bad.ckpt")
+
+
+def flipped(path):
+    data = bytearray(path.read_bytes())
+    middle = slice(len(data) // 2, len(data) // 2 + 4096)
+    data[middle] = bytes(byte ^ 255 for byte in data[middle])
+    Path("bad.ckpt").write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda path: Path("bad.ckpt").write_bytes(path.read_bytes()[:9000]), "truncated"),
+        (flipped, "damaged"),
+        (lambda path: Path("bad.ckpt").write_text("image,label"), "not a checkpoint"),
+        (lambda path: torch.save({"weight": torch.ones(1)}, "bad.ckpt"), "not a dermadapt"),
+        (lambda path: changed(path, format=2), "Upgrade dermadapt"),
+        (lambda path: changed(path, neck=MakesAFolder()), "could run code"),
+        (lambda path: changed(path, backbones=[{"name": "hf-hub:a/b"}]), "no backbone"),
+        (lambda path: changed(path, classes=["a", "b", "c"]), "does not fit"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(spoil, cause, checkpoint, clinics, command, offline):
+    spoil(checkpoint)
+    for arguments in (
+        ["classify", "bad.ckpt", clinics[1], "--out=p.csv"],
+        ["test", "--ckpt_path=bad.ckpt", "--data.target", clinics[1]],
+    ):
+        status, printed = command(*arguments)
+        assert status == 1 and cause in printed
+    assert not Path("ran").exists()
+
+
+def test_a_checkpoint_cannot_have_a_module_imported(checkpoint, clinics, command):
+    Path("planted.py").write_text("class Planted: pass")
+    settings = {"strategy": {"class_path": "planted.Planted"}, "_instantiator": "planted.Planted"}
+    torch.save({**torch.load(checkpoint), "hyper_parameters": settings}, "model.ckpt")
+    assert command("test", "--ckpt_path=model.ckpt", "--data.target", clinics[1])[0] == 0
+    DomainAdapter.load_from_checkpoint("model.ckpt")
+    assert "planted" not in sys.modules
+
+
+def test_a_checkpoint_for_other_classes_or_another_strategy(checkpoint, clinics, command):
+    table = table_of(clinics[0])
+    table.assign(label=table.label.replace("nevus", "bcc")).to_csv("other.csv")
+    common = [*TINY_FLAGS, "--ckpt_path", checkpoint, "--data.target", clinics[1]]
+    for job in ("fit", "validate", "test"):
+        status, printed = command(job, *common, "--data.source=other.csv")
+        assert status == 1 and "nevus" in printed.splitlines()[-1]
+    status, printed = command("fit", *common, "--data.source", clinics[0], "--model.strategy=MCC")
+    assert status == 1 and "another strategy" in printed
+
+
+def test_a_checkpoint_of_format_1_still_predicts_the_same(offline):
+    model = DomainAdapter.load_from_checkpoint(FIXTURES / "format1.ckpt")
+    expected = pd.read_csv(FIXTURES / "format1_predictions.csv", dtype={"image": str})
+    pixels = (torch.arange(4 * 3 * 32 * 32).reshape(4, 3, 32, 32) // 7 % 251).to(torch.uint8)
+    with torch.no_grad():
+        found = model.predictor.table(list("0123"), model(pixels))
+    pd.testing.assert_frame_equal(found, expected, check_dtype=False, atol=1e-4)
+    assert 0 < model.predictor.threshold < 1
+
+
+def test_results_of_format_1_still_make_their_report():
+    shutil.copy(FIXTURES / "format1_results.csv", "results.csv")
+    results, stored = benchmark(out=".").results, pd.read_csv("results.csv")
+    assert set(results) == set(stored)
+    pd.testing.assert_series_equal(results.auroc, stored.auroc)
+    assert "paired difference from SourceOnly" in Path("report.html").read_text()
+    stored.assign(format=2).to_csv("results.csv")
+    with pytest.raises(InputError, match="Upgrade"):
+        benchmark(out=".")

@@ -1,0 +1,123 @@
+import runpy
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+import yaml
+from helpers import ROOT, TINY_FLAGS, python, table_of
+
+from dermadapt import demo
+from dermadapt.workflows import export as exporting
+from dermadapt.workflows.configs import parse_as, read_yaml
+from dermadapt.workflows.grid.config import GridConfig
+
+
+def test_help_loads_nothing_heavy():
+    code = """
+import contextlib, sys
+from dermadapt.cli.main import main
+for arguments in (["--help"], ["fti"], ["domains", "--help"]):
+    with contextlib.suppress(SystemExit):
+        main(arguments)
+assert not {"torch", "pandas", "numpy"} & set(sys.modules)
+"""
+    assert "adapt" in python("-c", code)
+
+
+def test_fit_validate_test_and_predict_with_everything_replaced_from_yaml(clinics, command):
+    Path("mine.yaml").write_text(
+        "\ufeffmodel:\r\n"
+        "  strategy: [{class_path: DAN}, {class_path: MCC, init_args: {weight: 5e-1}}]\r\n"
+        "  backbone: [test_resnet, {name: test_convnext, layers: [-1], pools: [centre]}]\r\n"
+        "  pretrained: false\r\n"
+        "  neck: {width: 16}\r\n"
+        "  optimizer: {class_path: torch.optim.AdamW, init_args: {lr: 1e-3}}\r\n"
+        "  schedule: dermadapt.model.schedules.cosine\r\n"
+        "data:\r\n"
+        "  image_size: 32\r\n"
+        "  augment:\r\n"
+        "    - class_path: albumentations.OneOf\r\n"
+        "      init_args: {transforms: [{class_path: albumentations.VerticalFlip}]}\r\n"
+        "trainer: {max_steps: 3}\r\n",
+        encoding="utf-8",
+        newline="",
+    )
+    source = table_of(clinics[0])
+    source.loc[:4, "label"] = "bcc"
+    source.to_csv("007", index=False)
+    data = ["--data.source", "007", "--data.target", clinics[1]]
+    status, printed = command(
+        "fit", "--config=mine.yaml", *data, "--classes", "mel", "nv", "--seed=3"
+    )
+    assert status == 0 and "5 images of other classes" in printed, printed
+    (checkpoint,) = Path().glob("lightning_logs/*/checkpoints/*")
+    stored = torch.load(checkpoint)
+    assert stored["optimizer_states"][0]["param_groups"][0]["initial_lr"] == 1e-3
+    assert stored["dermadapt"]["neck"]["width"] == 16
+
+    saved = ["--config=lightning_logs/version_0/config.yaml", "--ckpt_path", checkpoint]
+    assert (
+        yaml.safe_load(Path("lightning_logs/version_0/config.yaml").read_text())["data"]["seed"]
+        == 3
+    )
+    assert "val/auroc" in command("validate", *saved)[1]
+    assert "target/auprc" in command("test", *saved)[1]
+    predict = ["predict", "--ckpt_path", checkpoint, "--data.target", clinics[1]]
+    assert command(*predict)[0] == 0 and command(*predict)[0] == 1
+    table = pd.read_csv("predictions.csv")
+    assert list(table) == ["image", "p_melanoma", "p_nevus", "prediction"]
+    assert list(table.image) == list(pd.read_csv(clinics[1]).image)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--data.source=gone.csv"], "gone.csv does not exist"),
+        (["--model.strategy=DANNN"], "Unknown strategy. Choose from ADDA"),
+        (["--model.strategy=nofile.Mine"], "Unknown strategy"),
+        (["--model.strategy=DANN"], "--data.target"),
+        (["--model.strategy=DANN", "--model.strategy.weight=-1"], "weight must be at least 0"),
+        (["--model.strategy=[ADDA, BSP]"], "different phases"),
+        (["--classes=mel"], "only one class"),
+        (["--data.batch_size=1"], "batch_size must be at least 2"),
+        (["--data.bach_size=1"], "bach_size"),
+        (["--trainer.precision=12"], "precision"),
+        (["--trainer.accelerator=abacus"], "abacus"),
+        (["--config=gone.yaml"], "gone.yaml does not exist"),
+        (["--config=tabs.yaml"], "indent with spaces"),
+        (["--config=twice.yaml"], "model is given twice"),
+    ],
+)
+def test_bad_input_gets_one_line(arguments, cause, clinics, command):
+    Path("tabs.yaml").write_text("model:\n\tstrategy: DANN\n")
+    Path("twice.yaml").write_text("model: {strategy: DANN}\nmodel: {lr: 0.1}\n")
+    status, printed = command("fit", *TINY_FLAGS, "--data.source", clinics[0], *arguments)
+    assert status == 1 and cause in printed.splitlines()[-1] and "Traceback" not in printed
+
+
+def test_a_missing_extra_gives_the_install_command(command, monkeypatch):
+    monkeypatch.setattr(exporting, "find_spec", lambda name: None)
+    assert 'pip install ".[onnx]"' in command("export", "model.ckpt", "--out=model.onnx")[1]
+
+
+@pytest.mark.parametrize(("name", "methods"), [("study", 9), ("laptop", 12), ("finetuned", 10)])
+def test_the_grids_configs_build(name, methods):
+    grid = parse_as(GridConfig, read_yaml(ROOT / f"configs/{name}.yaml"))
+    assert len([variant.build() for variant in grid.variants()]) == methods
+
+
+def test_the_demos_shift_hurts_and_adaptation_repairs_it(offline):
+    auroc = demo(seed=1).set_index(["model", "clinic"]).auroc
+    assert auroc["not adapted", "source"] > 0.97 and auroc["not adapted", "target"] < 0.88
+    assert auroc["adapted", "target"] > 0.95
+
+
+@pytest.mark.parametrize(
+    ("name", "shows"), [("quickstart", "p_melanoma"), ("own_module", "Final loss: 1.")]
+)
+def test_examples_run(name, shows, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [name])
+    runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
+    assert shows in capsys.readouterr().out

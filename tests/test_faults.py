@@ -1,0 +1,72 @@
+"""Kills, full disks and commands side by side: the right result or a clear error."""
+
+import errno
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from helpers import TINY_FLAGS
+
+from dermadapt import DomainAdapter
+
+
+def start(*arguments):
+    return subprocess.Popen([sys.executable, "-m", "dermadapt", *map(str, arguments)])
+
+
+def test_a_killed_adapt_goes_on_and_two_can_share_a_cache(adapted, empty_cache):
+    again = ["adapt", "--config", adapted.folder / "config.yaml", "--out"]
+    process = start(*again, "first")
+    while process.poll() is None and not any(empty_cache.glob("*/features-*/*-plain")):
+        time.sleep(0.002)
+    process.kill()
+    assert process.wait() != 0 and not Path("first").exists()
+    assert [p.wait() for p in [start(*again, "first"), start(*again, "second")]] == [0, 0]
+    for out in ("first", "second"):
+        found = pd.read_csv(f"{out}/predictions.csv")
+        pd.testing.assert_frame_equal(found, adapted.predictions, check_dtype=False, atol=1e-4)
+
+
+@pytest.fixture
+def fill_disk(monkeypatch):
+    """From the call on, writing to a path that has this text stops halfway."""
+
+    def fill(text):
+        for name in ("write_bytes", "write_text"):
+
+            def write(path, data, *args, real=getattr(Path, name), **kwargs):  # noqa: B008
+                if text not in str(path.absolute()):
+                    return real(path, data, *args, **kwargs)
+                real(path, data[: len(data) // 2], *args, **kwargs)
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+            monkeypatch.setattr(Path, name, write)
+
+    return fill
+
+
+@pytest.mark.parametrize("full", ["dermadapt-store", "kept-result"])
+def test_a_full_disk_leaves_the_old_result_whole(full, adapted, command, fill_disk, empty_cache):
+    Path("kept-result").mkdir()
+    Path("kept-result/predictions.csv").write_text("old")
+    fill_disk(full)
+    config = adapted.folder / "config.yaml"
+    status, printed = command("adapt", "--config", config, "--out=kept-result", "--overwrite")
+    assert status == 1 and "No space left" in printed
+    assert [path.read_text() for path in Path("kept-result").iterdir()] == ["old"]
+    assert not list(empty_cache.rglob("*.part"))
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(clinics, command, fill_disk):
+    saving = "{class_path: ModelCheckpoint, init_args: {dirpath: saved, save_last: true}}"
+    fit = ["fit", *TINY_FLAGS, "--data.source", clinics[0], "--data.steps_per_epoch=2"]
+    assert command(*fit, f"--trainer.callbacks={saving}", "--trainer.max_epochs=1")[0] == 0
+    fill_disk("saved")
+    status, printed = command(*fit, f"--trainer.callbacks={saving}", "--ckpt_path=saved/last.ckpt")
+    assert status == 1 and "No space left" in printed
+    assert all(
+        DomainAdapter.load_from_checkpoint(path).is_built for path in Path("saved").iterdir()
+    )
