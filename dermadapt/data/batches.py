@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from dermadapt.data.augment import Augmenter, centre_crop
@@ -88,6 +89,17 @@ class FeatureInputs:
         return torch.stack([self.features.get(keys, repeat(v)) for v in self.features.views], 1)
 
 
+def draw_chances(source: Part, balance: float) -> NDArray[np.float64]:
+    """How often each image is drawn: equal shares for the sources, and more for rare classes."""
+    assert source.labels is not None
+    chances = np.zeros(len(source))
+    for domain in np.unique(source.domain):
+        labels = source.labels[own := source.domain == domain]
+        weights = np.bincount(labels)[labels] ** -float(balance)
+        chances[own] = weights / weights.sum()
+    return chances / float(chances.sum())
+
+
 @dataclass
 class TrainingBatches(torch.utils.data.Dataset[Batch]):
     """Pairs class-balanced source images with uniformly drawn target images."""
@@ -96,21 +108,15 @@ class TrainingBatches(torch.utils.data.Dataset[Batch]):
     source: Part
     target: Part | None
     batch_size: int
-    balance: bool
+    balance: float
     second_view: bool
     seed: int
     rank: int
 
     def __post_init__(self) -> None:
-        assert self.source.labels is not None
-        domains, labels = self.source.domain, self.source.labels * self.balance
-        self.rows_by_source_and_class = [
-            [
-                np.flatnonzero((domains == d) & (labels == c))
-                for c in np.unique(labels[domains == d])
-            ]
-            for d in np.unique(domains)
-        ]
+        chances = draw_chances(self.source, self.balance)
+        sources = [np.flatnonzero(self.source.domain == d) for d in np.unique(self.source.domain)]
+        self.lotteries = [(rows, chances[rows].cumsum() * len(sources)) for rows in sources]
 
     def __getitem__(self, number: int) -> Batch:
         # The source is drawn first, so every method sees the same source batches.
@@ -124,13 +130,13 @@ class TrainingBatches(torch.utils.data.Dataset[Batch]):
         return Batch(source, target, number, dropout_seed)
 
     def _draw_source(self, rng: np.random.Generator, number: int) -> Rows:
-        """The sources take turns. A class and then an image of it is a draw weighted by rarity."""
-        sources, rows = self.rows_by_source_and_class, []
-        for slot, (a, b) in enumerate(rng.random((self.batch_size, 2)), number * self.batch_size):
-            classes = sources[slot % len(sources)]
-            members = classes[int(a * len(classes))]
-            rows.append(members[int(b * len(members))])
-        return np.array(rows)
+        """The sources take turns, so that each has its share of every batch."""
+        draws = rng.random(self.batch_size)
+        turns = (number * self.batch_size + np.arange(self.batch_size)) % len(self.lotteries)
+        drawn = np.empty(self.batch_size, np.int64)
+        for turn, (rows, bounds) in enumerate(self.lotteries):
+            drawn[turns == turn] = rows[bounds[:-1].searchsorted(draws[turns == turn])]
+        return drawn
 
     def _samples(self, part: Part, rows: Rows, rng: np.random.Generator, twice: bool) -> Samples:
         keys, seeds = [part.keys[row] for row in rows], rng.integers(2**31, size=len(rows))

@@ -1,6 +1,7 @@
 """The LightningDataModule that pairs a labelled source with an unlabelled target."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import Dataset
@@ -21,6 +23,7 @@ from dermadapt.data.batches import (
     Samples,
     ScoringBatches,
     TrainingBatches,
+    draw_chances,
 )
 from dermadapt.data.cohort import Cohort, Part, Split, build_cohort, mark
 from dermadapt.data.columns import Columns
@@ -36,7 +39,6 @@ DomainLike = str | Path | pd.DataFrame | Dataset | Domain  # type: ignore[type-a
 DEFAULT_SIZE = 224
 # Enough for the criteria that need no labels, and a bound on what they cost each epoch.
 _MAX_WATCHED = 2000
-_STATISTICS_SAMPLE = 1000
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class DomainDataModule(LightningDataModule):
         label_column: The column of labels, likewise.
         lesion_column: The column of lesion ids, likewise.
         augment: Albumentations transforms that take the place of the study's crop and flip.
-        balance: Draw each class of the source equally often, and not each image.
+        balance: At 1, each class of the source is drawn equally often. At 0, each image is.
         validation_share: The share of the source's lesions that is held out.
         fold: Hold out this fold of the source for validation, and of the target for scoring.
         folds: The number of folds.
@@ -94,7 +96,7 @@ class DomainDataModule(LightningDataModule):
         label_column: str | None = None,
         lesion_column: str | None = None,
         augment: Any = None,
-        balance: bool = True,
+        balance: float = 1.0,
         validation_share: float = 0.2,
         fold: int | None = None,
         folds: int = 5,
@@ -103,7 +105,7 @@ class DomainDataModule(LightningDataModule):
         num_workers: int | None = None,
     ) -> None:
         super().__init__()
-        check_at_least(0, seed=seed, fold=fold, num_workers=num_workers)
+        check_at_least(0, balance=balance, seed=seed, fold=fold, num_workers=num_workers)
         check_at_least(1, steps_per_epoch=steps_per_epoch, max_target=max_target)
         check_at_least(2, batch_size=batch_size, folds=folds, max_per_class=max_per_class)
         check_at_least(8, image_size=image_size)
@@ -257,10 +259,12 @@ class DomainDataModule(LightningDataModule):
             batches = replace(batches, rank=rank, world_size=world_size)
         return Loader(batches, len(batches), int, *self._worker_settings())
 
-    def source_sample(self) -> Tensor:
-        """A frozen prefix's outputs for some training images, the same on every rank."""
-        part = self.cohort.train.sample(_STATISTICS_SAMPLE)
-        return self.inputs_for([part]).varied(part.keys, np.arange(len(part)))
+    def weighted_source(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """A frozen prefix's outputs for all training images, with how often each is drawn."""
+        part = self.cohort.train
+        inputs, chances = self.inputs_for([part]), draw_chances(part, self.balance)
+        for rows in np.array_split(np.arange(len(part)), 1 + len(part) // 64):
+            yield inputs.varied(part.take(rows).keys, rows), torch.from_numpy(chances[rows]).float()
 
     def inputs_for(self, parts: list[Part], augmented: bool = False) -> Inputs:
         """The network's inputs for these images. Frozen features not yet cached are computed."""

@@ -178,7 +178,7 @@ class DomainAdapter(LightningModule):
         if isinstance(network.standardise, Standardise):
             self.predictor.to(self.trainer.strategy.root_device)
             self._tell_data()
-            network.standardise.fit(network.backbone(data.source_sample()))
+            network.standardise.fit((network.backbone(x), w) for x, w in data.weighted_source())
 
     def _build_strategies(self, target_size: int) -> None:
         network = self.predictor.network

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -29,10 +29,21 @@ class Standardise(nn.Module):
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("spread", torch.ones(width))
 
-    def fit(self, features: Tensor) -> None:
-        """Take the statistics from these rows."""
-        spread = features.std(0)
-        self.mean.copy_(features.mean(0))
+    def fit(self, chunks: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Take the statistics from chunks of features and their weights, which sum to 1.
+
+        Weighted as training draws them, the features are centred exactly. Any offset left over
+        would leak into a head whose bias is held back by weight decay.
+        """
+        moments = torch.zeros(2, len(self.mean), dtype=torch.float64)
+        origin = None
+        for features, weights in chunks:
+            # Measured from one sample, so that a large mean does not swamp a small spread.
+            origin = features[0] if origin is None else origin
+            offsets = features - origin
+            moments += torch.stack([weights @ offsets, weights @ offsets.square()])
+        spread = (moments[1] - moments[0].square()).clamp_min(0).sqrt()
+        self.mean.copy_(moments[0] + (0 if origin is None else origin))
         # The floor keeps a feature that is all but dead in the source from exploding elsewhere.
         self.spread.copy_(spread.clamp_min(0.02 * float(spread.mean()) + 1e-12))
 

@@ -36,7 +36,7 @@ def _backbones() -> list[Backbone]:
 
 @dataclass
 class Recipe:
-    """The settings that are the same for every clinic. `docs/adapt.md` shows what each buys.
+    """The settings that are the same for every clinic. `docs/results.md` shows what each buys.
 
     Attributes:
         backbones: The frozen backbones.
@@ -47,19 +47,19 @@ class Recipe:
         batch_size: Source images in a step.
         shrinkage: Weight decay for each thousand features.
         label_smoothing: Near 1, logits stay small and the loss is in effect least squares.
-        balance: Whether classes are drawn equally often. Calibration undoes either choice.
+        balance: How far batches lean towards rare classes. Calibration undoes it.
         neighbour_weight: The weight of the `Neighbours` strategy.
     """
 
     backbones: list[Backbone] = field(default_factory=_backbones)
-    max_per_class: int | None = 1400
+    max_per_class: int | None = 2800
     max_target: int | None = 1000
     folds: int = 5
     steps: int = 200
     batch_size: int = 64
     shrinkage: float = 0.5
     label_smoothing: float = 0.8
-    balance: bool = False
+    balance: float = 0.5
     neighbour_weight: float = 0.5
 
 
