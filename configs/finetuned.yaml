@@ -3,11 +3,11 @@ source: domains/H.csv
 targets: [domains/HA.csv, domains/HLH.csv, domains/HLP.csv, domains/BLP.csv, domains/MU.csv]
 methods: [SourceOnly, DAN, JAN, DANN, ADDA, CDAN, BSP, AFN, MCC, BatchNormOnly]
 folds: 1
-seeds: [0, 1, 2]
+seeds: [0, 1]
 model:
   backbone: resnet18.a1_in1k
 data:
-  image_size: 64
-  steps_per_epoch: 75
+  image_size: 112
+  steps_per_epoch: 125
 trainer:
   max_epochs: 4

@@ -28,8 +28,7 @@ def demo(**options: Any) -> None:
 def adapt(domains: Sequence[str] = (), **options: Any) -> None:
     if len(domains) == 1:
         raise InputError("Give a labelled source and then a target: adapt SOURCE TARGET.")
-    *sources, target = domains or [None]
-    result = dermadapt.adapt(sources or None, target, **options)
+    result = dermadapt.adapt(domains[:-1] or None, domains[-1] if domains else None, **options)
     metrics = result.metrics
     show(metrics["reason"])
     if metrics["positive"] is not None:

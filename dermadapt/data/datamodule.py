@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -34,7 +34,7 @@ from dermadapt.data.loader import Loader
 from dermadapt.data.pixels import Pixels, usable_cores
 from dermadapt.errors import InputError, check_at_least, some
 
-DomainLike = str | Path | pd.DataFrame | Dataset | Domain  # type: ignore[type-arg]
+DomainLike: TypeAlias = str | Path | pd.DataFrame | Dataset | Domain  # type: ignore[type-arg]
 
 DEFAULT_SIZE = 224
 # Enough for the criteria that need no labels, and a bound on what they cost each epoch.
@@ -276,9 +276,10 @@ class DomainDataModule(LightningDataModule):
         return FeatureInputs(features)
 
     def _batches_done(self) -> int:
-        return (
-            self.trainer.fit_loop.epoch_loop.batch_progress.total.processed if self.trainer else 0
-        )
+        if self.trainer is None:
+            return 0
+        progress: Any = self.trainer.fit_loop.epoch_loop.batch_progress
+        return int(progress.total.processed)
 
     def _worker_settings(self) -> tuple[int, bool]:
         if not (self.trainer and self.trainer.strategy.root_device.type == "cuda"):

@@ -29,7 +29,7 @@ class Classes:
 
     def number(self, labels: "pd.Series[str]") -> Rows:
         """Each label's column, or `UNLABELLED`."""
-        return pd.Index(self.names).get_indexer(pd.Index(labels)).astype(np.int64)
+        return np.asarray(pd.Index(self.names).get_indexer(pd.Index(labels)), np.int64)
 
     def labels_of(self, domain: Domain) -> "pd.Series[str]":
         """A domain's labels. Folders that name none of the classes are only folders."""

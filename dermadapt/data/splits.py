@@ -58,4 +58,4 @@ def first_images(ranks: pd.DataFrame, strata: Rows, limit: int | None) -> NDArra
     table = pd.DataFrame({"place": ranks["place"].to_numpy(), "stratum": strata})
     table["repeat"] = table.groupby("place").cumcount()
     order = table.sort_values(["repeat", "place"]).groupby("stratum").cumcount().sort_index()
-    return (order < (len(table) if limit is None else limit)).to_numpy()
+    return np.asarray(order < (len(table) if limit is None else limit))

@@ -24,6 +24,6 @@ def matched_mix(source_logits: Floats, source_labels: Integers, target_logits: F
 
 def with_share(mix: Floats, column: int, share: float) -> Floats:
     """A class mix with one class's share replaced, and the others kept in proportion."""
-    changed = mix * (1 - share) / (1 - mix[column])
+    changed: Floats = mix * (1 - share) / (1 - mix[column])
     changed[column] = share
     return changed

@@ -1,45 +1,37 @@
 """The one LightningModule: a predictor, trained on the source and aligned by strategies."""
 
 import json
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, Self
 
-import pandas as pd
 import torch
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-from dermadapt.data.batches import Batch, Samples
-from dermadapt.data.cohort import Part, describe
+from dermadapt.data.batches import Batch
+from dermadapt.data.cohort import describe
 from dermadapt.data.datamodule import DomainDataModule, Needs
-from dermadapt.errors import DivergedError, InputError, check_at_least, some
+from dermadapt.errors import InputError, check_at_least
 from dermadapt.files import StrPath
 from dermadapt.model import checkpoint as checkpoints
 from dermadapt.model.backbones import Backbone
 from dermadapt.model.blueprint import Blueprint
-from dermadapt.model.metrics import labelled_scores, validation_scores
 from dermadapt.model.network import Standardise
 from dermadapt.model.optimizers import Optimization
-from dermadapt.model.outputs import as_outputs, gather, joint_pass, outputs_of, scored
-from dermadapt.model.predictor import Predictor
+from dermadapt.model.outputs import as_outputs, joint_pass
 from dermadapt.model.schedules import Timeline, check_length_is_stated, inverse_decay, run_length
+from dermadapt.model.scoring import Scoring
 from dermadapt.model.speed import has_bfloat16_units
-from dermadapt.model.support import RunSupport, seed_device, share_buffers
-from dermadapt.progress import say
+from dermadapt.model.support import LossWatch, RunSupport, seed_device, share_buffers
 from dermadapt.strategies import Context, Neck, Outputs, Phase, Strategy, Survey
 from dermadapt.strategies.combination import Combination
 
-# Reading a loss back from a GPU stalls it, so there it is only looked at this often.
-_CHECK_EVERY = 50
 
-
-class DomainAdapter(LightningModule):
+class DomainAdapter(Scoring):
     """Trains a classifier on the source while strategies adapt it to the target.
 
     The defaults are the study's recipe. Layers are built when the data's classes are known.
@@ -62,8 +54,6 @@ class DomainAdapter(LightningModule):
             a timm backbone's training passes in them, much as cuDNN uses TF32. Weights, neck,
             head, losses and all scoring stay in float32.
     """
-
-    predictor: Predictor
 
     def __init__(
         self,
@@ -89,11 +79,9 @@ class DomainAdapter(LightningModule):
         self.blueprint = Blueprint.of(backbone, pretrained, trainable_blocks, views, neck)
         self.optimization = Optimization(optimizer, lr, backbone_lr_scale, schedule)
         self.label_smoothing, self.cpu_bfloat16 = label_smoothing, cpu_bfloat16
-        self.predictions: pd.DataFrame | None = None
         self._target_size: int | None = None
         self._phase = Phase()
-        self._scored: dict[int, list[Outputs]] = defaultdict(list)
-        self._unchecked: list[dict[str, Tensor]] = []
+        self._watch = LossWatch()
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -109,17 +97,7 @@ class DomainAdapter(LightningModule):
         model.predictor = checkpoints.restore_predictor(stored, model.blueprint.own_modules())
         return model.to(map_location or "cpu").eval()
 
-    def forward(self, images: Tensor) -> Tensor:
-        """Logits for `uint8` pixels, shape (n, 3, side, side)."""
-        return self.predictor.logits(images)
-
-    def outputs_for(self, part: Part) -> Outputs:
-        """Features and logits for some of the cohort, in evaluation mode and on every rank."""
-        if not len(part):
-            raise InputError("There are no held-out images. Raise validation_share above 0.")
-        return outputs_of(self.predictor, self.data.scoring_loader(part), self.trainer, True)
-
-    @property  # type: ignore[override]
+    @property
     def trainer(self) -> Trainer:
         """The attached Trainer."""
         return super().trainer
@@ -131,20 +109,7 @@ class DomainAdapter(LightningModule):
             check_length_is_stated(trainer)
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
 
-    @property
-    def data(self) -> DomainDataModule:
-        """The DataModule of the run in progress."""
-        data = getattr(self.trainer, "datamodule", None)
-        if not isinstance(data, DomainDataModule):
-            raise InputError("Pass a DomainDataModule, as in trainer.fit(model, data).")
-        return data
-
     # Building and loading
-
-    @property
-    def is_built(self) -> bool:
-        """Whether the layers exist, after `fit` began or weights were loaded."""
-        return "predictor" in self._modules
 
     def setup(self, stage: str) -> None:
         if stage != "fit":
@@ -167,10 +132,6 @@ class DomainAdapter(LightningModule):
         )
         if not self.training:
             self.train()
-
-    def _say(self, lines: list[str]) -> None:
-        if self.trainer.is_global_zero:
-            say(*lines)
 
     def _build_predictor(self, data: DomainDataModule) -> None:
         self.predictor = self.blueprint.build(data.classes, data.image_size)
@@ -222,7 +183,7 @@ class DomainAdapter(LightningModule):
         return super().load_state_dict(state_dict, strict, assign)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._check_losses()
+        self._watch.check()
         checkpoint[checkpoints.KEY] = checkpoints.header(self.predictor)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -294,9 +255,7 @@ class DomainAdapter(LightningModule):
             )
             losses["classification"] = (each * self.strategies.source_weights(source)).mean()
         total = torch.stack(list(losses.values())).sum()
-        self._unchecked.append({name: loss.detach() for name, loss in losses.items()})
-        if self.device.type == "cpu" or len(self._unchecked) >= _CHECK_EVERY:
-            self._check_losses()
+        self._watch.add(self.global_step, losses)
         logged = {"train/loss": total, **{f"train/{name}": x for name, x in losses.items()}}
         self.log_dict(logged, prog_bar=True, batch_size=len(source.logits))
         return total
@@ -323,72 +282,5 @@ class DomainAdapter(LightningModule):
             strategy.after_step(self.predictor.network)
 
     def on_train_epoch_end(self) -> None:
-        self._check_losses()
+        self._watch.check()
         share_buffers(self)
-
-    def _check_losses(self) -> None:
-        steps, self._unchecked = self._unchecked, []
-        values = [loss for losses in steps for loss in losses.values()]
-        if values and not torch.stack(values).isfinite().all():
-            first = next(s for s in steps if not all(x.isfinite() for x in s.values()))
-            names = [name for name, loss in first.items() if not loss.isfinite()]
-            raise DivergedError(
-                f"The loss ({some(names)}) became NaN or infinite by step {self.global_step}, so "
-                "the run was stopped. Lower the learning rate or the strategy's weight."
-            )
-
-    # Scoring
-
-    def _encode(self, samples: Samples) -> Outputs:
-        if not self.is_built:
-            raise InputError("The model is untrained. Fit it first, or give a checkpoint.")
-        return scored(self.predictor, samples)
-
-    def _collected(self, loader: int = 0) -> Outputs | None:
-        batches = self._scored.pop(loader, None)
-        return gather(batches, self.trainer) if batches else None
-
-    def _log_scores(self, prefix: str, scores: dict[str, float]) -> None:
-        # Every rank has the same values, so their maximum is exact.
-        named = {f"{prefix}/{name}": value for name, value in scores.items()}
-        self.log_dict(named, sync_dist=True, reduce_fx="max")
-
-    def on_validation_start(self) -> None:
-        self._scored.clear()
-        share_buffers(self)
-
-    def validation_step(self, batch: Samples, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._scored[dataloader_idx].append(self._encode(batch))
-
-    def on_validation_epoch_end(self) -> None:
-        found = {name: self._collected(n) for n, name in enumerate(self.data.validation_parts())}
-        scores = validation_scores(self.predictor, found.get("source"), found.get("target"))
-        self._log_scores("val", scores)
-
-    def on_test_start(self) -> None:
-        self._scored.clear()
-        self._say(describe(self.data.cohort.summary[-1:]))
-
-    def test_step(self, batch: Samples) -> None:
-        self._scored[0].append(self._encode(batch))
-
-    def on_test_epoch_end(self) -> None:
-        outputs = self._collected()
-        if scores := outputs and labelled_scores(self.predictor, outputs):
-            self._log_scores("target", scores)
-        else:
-            rank_zero_warn("No target image has a label to score. Use predict for predictions.")
-
-    def on_predict_start(self) -> None:
-        self._scored.clear()
-
-    def predict_step(self, batch: Samples) -> Tensor:
-        """The batch's probabilities. Afterwards, `predictions` has the table of all images."""
-        self._scored[0].append(outputs := self._encode(batch))
-        return outputs.logits.softmax(1)
-
-    def on_predict_epoch_end(self) -> None:
-        outputs, target = self._collected(), self.data.target
-        assert outputs is not None and outputs.index is not None and target is not None
-        images = target.rows["image"].iloc[outputs.index.cpu().numpy()]
-        self.predictions = self.predictor.table(list(images), outputs.logits)

@@ -126,7 +126,7 @@ def build_encoder(
     branches, tops = zip(
         *(_branch(one, pretrained, trainable_blocks, image_size) for one in backbones), strict=True
     )
-    recipe = {
+    recipe: dict[str, Any] = {
         "backbones": [_plain(one) for one in backbones],
         "trainable_blocks": trainable_blocks,
         "image_size": image_size,

@@ -61,7 +61,7 @@ def prefer_fast_kernels(model: nn.Module) -> nn.Module:
         for module in model.modules():
             if type(module) is nn.Linear:
                 module.__class__ = ConvolvedLinear
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    return model.to(memory_format=torch.channels_last)
 
 
 def fold_batch_norm(model: nn.Module) -> None:

@@ -7,7 +7,9 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor
 
+from dermadapt.errors import DivergedError, some
 from dermadapt.model.checkpoint import read_checkpoint, write_checkpoint
 from dermadapt.model.speed import keeping_memory
 
@@ -50,6 +52,35 @@ class _WholeCheckpoints(TorchCheckpointIO):
         if "://" in str(path) or kwargs.get("weights_only") is False:
             return super().load_checkpoint(path, *args, **kwargs)
         return read_checkpoint(path)
+
+
+class LossWatch:
+    """Stops a run whose loss is no longer finite."""
+
+    # Reading a loss back from a GPU stalls it, so there losses are looked at this many at a time.
+    _STEPS = 50
+
+    def __init__(self) -> None:
+        self._unchecked: list[tuple[int, dict[str, Tensor]]] = []
+
+    def add(self, step: int, losses: dict[str, Tensor]) -> None:
+        """Note a step's losses."""
+        self._unchecked.append((step, {name: loss.detach() for name, loss in losses.items()}))
+        if next(iter(losses.values())).is_cpu or len(self._unchecked) >= self._STEPS:
+            self.check()
+
+    def check(self) -> None:
+        """Raise if any loss noted so far is NaN or infinite."""
+        steps, self._unchecked = self._unchecked, []
+        values = [loss for _, losses in steps for loss in losses.values()]
+        if not values or torch.stack(values).isfinite().all():
+            return
+        for step, losses in steps:
+            if names := [name for name, loss in losses.items() if not loss.isfinite()]:
+                raise DivergedError(
+                    f"The loss ({some(names)}) became NaN or infinite at step {step}, so the run "
+                    "was stopped. Lower the learning rate or the strategy's weight."
+                )
 
 
 def best_device() -> torch.device:

@@ -7,6 +7,7 @@ import logging
 import sys
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -85,7 +86,7 @@ def seeds():
 
 
 def ablation():
-    views = list(zip(STARTS, STARTS[1:], strict=False))
+    views = list(pairwise(STARTS))
     stages = [(0, 96), (192, 384), (576, 960), (1344, 2112)]
     centres = [(start + a, start + b) for start in STARTS[:3] for a, b in stages]
     variants = {

@@ -107,9 +107,9 @@ class Executor:
                 task.cancel(check=False)
             raise
         for task, share in zip(tasks, shares, strict=True):
-            if (error := task.exception()) is not None:
+            if (failure := task.exception()) is not None:
                 for job in share:
-                    log_failure(job, f"{error}\nThe cluster's task {task.job_id} did not finish.")
+                    log_failure(job, f"{failure}\nThe cluster's task {task.job_id} did not finish.")
 
 
 def _run_on_node(jobs: Sequence[Job], paths: list[str]) -> None:

@@ -4,7 +4,6 @@ import time
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -131,17 +130,13 @@ class _Watcher:
             self.held_out.append(outputs_of(model.predictor, self.data.test_dataloader()))
 
     def outcome(self, model: DomainAdapter) -> dict[str, Any]:
-        agreement = criteria.agreement(np.stack(self.unlabelled))
-        scores = [labelled_scores(model.predictor, outputs) for outputs in self.held_out]
-        epochs = [
-            {
-                **{name: scored.get(name) for name in ("auroc", "auprc")},
-                "criteria": {**values, "agreement": float(agreed)},
-            }
-            for scored, values, agreed in zip_longest(
-                scores, self.criteria, agreement, fillvalue={}
+        epochs = []
+        for epoch, agreed in enumerate(criteria.agreement(np.stack(self.unlabelled))):
+            scores = labelled_scores(model.predictor, self.held_out[epoch]) if self.held_out else {}
+            values = {**self.criteria[epoch], "agreement": float(agreed)}
+            epochs.append(
+                {"auroc": scores.get("auroc"), "auprc": scores.get("auprc"), "criteria": values}
             )
-        ]
         cohort, positive = self.data.cohort, self.data.classes.positive
         labels = np.asarray(cohort.test.labels)
         source, target = cohort.summary[0]["classes"], cohort.summary[-1]["classes"]
