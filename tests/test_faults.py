@@ -70,3 +70,14 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(clinics, command, fill_dis
     assert all(
         DomainAdapter.load_from_checkpoint(path).is_built for path in Path("saved").iterdir()
     )
+
+
+def test_a_terminated_fit_does_not_report_success(clinics):
+    Path("terminating.py").write_text(
+        "import signal, lightning\n"
+        "class Terminate(lightning.Callback):\n"
+        "    def on_train_batch_end(self, *arguments):\n"
+        "        signal.raise_signal(signal.SIGTERM)\n"
+    )
+    fit = ["fit", *TINY_FLAGS, "--data.source", clinics[0], "--trainer.max_steps=5"]
+    assert start(*fit, "--trainer.callbacks=terminating.Terminate").wait() == 143

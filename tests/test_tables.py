@@ -20,7 +20,7 @@ from dermadapt.files import write_table
 METADATA = SHARED / "data/metadata"
 SPELLINGS = {
     "melanoma": ["Melanoma", "MEL", "mel", "melanoma "],
-    "nevus": ["Nevus", "NV", "naevus", " nevus"],
+    "nevus": ["Nevus", "NV", "naevus", " nevus", "Nevus."],
 }
 
 
@@ -120,6 +120,8 @@ def test_other_column_names_work_once_named():
         _ = DomainDataModule("table.csv", image_column="Foto").classes
     data = DomainDataModule("table.csv", image_column="Foto", label_column="Befund")
     assert data.classes.names == ("melanoma", "nevus")
+    with pytest.raises(InputError, match="No table has the column 'Nr'"):
+        _ = DomainDataModule("table.csv", image_column="Foto", lesion_column="Nr").classes
 
 
 def test_a_row_listed_twice_counts_once_and_two_labels_are_refused():

@@ -32,6 +32,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         where = f" at {error.filename}" if error.filename else ""
         return _fail(f"{error.strerror}{where}. Mend that, and run the command again.")
+    except SystemExit as stop:
+        # On SIGTERM, Lightning exits with no status, which a script would take for success.
+        if stop.code is None:
+            return 143
+        raise
     except KeyboardInterrupt:
         _fail("Interrupted. Run the same command to go on from what was cached or saved.")
         return 130

@@ -1,5 +1,6 @@
 """Progress bars and tables. Users' text is shown as text, never read as markup."""
 
+import io
 import logging
 import math
 import sys
@@ -33,6 +34,9 @@ _NOISE = [
 @contextmanager
 def attached() -> Iterator[None]:
     """Show the library's messages and progress on the terminal."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal cannot encode must not end a finished run with a traceback.
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger(progress.LOGGER)
     logger.addHandler(handler := logging.StreamHandler())
     logger.setLevel(logging.INFO)

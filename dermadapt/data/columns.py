@@ -1,7 +1,7 @@
 """Finds the image, label and lesion of each row of a table."""
 
 from collections.abc import Collection
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, astuple, dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,15 @@ class Columns:
         """The headers that can play a role, best first."""
         named = getattr(self, role)
         return [*([column_name(named)] if named else []), *_USUAL[role]]
+
+    def check_used(self, headers: Collection[str]) -> None:
+        """Refuse a name that is in none of the tables' headers, which must be a slip."""
+        for role, named in asdict(self).items():
+            if named and headers and column_name(named) not in headers:
+                raise InputError(
+                    f"No table has the column {named!r}. "
+                    f"Set --{role}_column to one of: {some(headers, 30)}."
+                )
 
 
 def open_table(table: Path | pd.DataFrame, columns: Columns, extra: Collection[str] = ()) -> Table:

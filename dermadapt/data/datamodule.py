@@ -139,6 +139,8 @@ class DomainDataModule(LightningDataModule):
     @cached_property
     def classes(self) -> Classes:
         """The source's classes, or a trained model's if there is no source."""
+        domains = [*self.sources, *filter(None, [self.target])]
+        self._columns.check_used(dict.fromkeys(name for one in domains for name in one.header))
         trained = self.needs.classes
         if not self.sources:
             if trained is None:

@@ -33,7 +33,7 @@ def class_name(label: object) -> str:
     >>> [class_name(label) for label in ["MEL", "Naevus ", 1.0, "n/a"]]
     ['melanoma', 'nevus', '1', '']
     """
-    text = " ".join(unicodedata.normalize("NFKC", str(label)).lower().split())
+    text = " ".join(unicodedata.normalize("NFKC", str(label)).lower().split()).removesuffix(".")
     text = re.sub(r"^(\d+)[.,]0+$", r"\1", text)
     return str(_CANONICAL.get(text, text))
 

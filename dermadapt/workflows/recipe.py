@@ -56,11 +56,11 @@ class Recipe:
     max_target: int | None = 1000
     folds: int = 5
     steps: int = 200
-    batch_size: int = 160
+    batch_size: int = 64
     shrinkage: float = 0.5
     label_smoothing: float = 0.8
     balance: float = 0.5
-    neighbour_weight: float = 0.4
+    neighbour_weight: float = 0.5
 
 
 @dataclass(frozen=True)
