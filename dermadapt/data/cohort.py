@@ -209,7 +209,7 @@ def _summary(
     role = "source" if in_source is None else "target"
     notes = [*domain.notes, *classes.left_out(domain, "training" if role == "source" else "scores")]
     copies = rows[rows["identity"].duplicated(keep=False)].groupby("identity", sort=False)["image"]
-    if sets := [" = ".join(names) for _, names in copies]:
+    if sets := [f"({some(list(names), 3)})" for _, names in copies]:
         notes.append(
             f"{counted(len(sets), 'picture')} under several names, each kept on one side of "
             f"every split: {some(sets, 10)}."
