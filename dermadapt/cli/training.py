@@ -16,9 +16,8 @@ from dermadapt.data.datamodule import DomainDataModule
 from dermadapt.errors import InputError
 from dermadapt.files import refuse_existing, write_table
 from dermadapt.model.adapter import DomainAdapter
+from dermadapt.model.schedules import STUDY_EPOCHS
 from dermadapt.workflows.configs import ConfigParser, explained, make_importable
-
-_STUDY_EPOCHS = 20
 
 
 def run_lightning(arguments: list[str]) -> int:
@@ -65,7 +64,7 @@ class _Commands(LightningCLI):
         config = self.config[self.subcommand]
         if self.subcommand == "fit":
             if config.trainer.max_epochs is None and config.trainer.max_steps == -1:
-                config.trainer.max_epochs = _STUDY_EPOCHS
+                config.trainer.max_epochs = STUDY_EPOCHS
             if config.trainer.precision is not None:
                 config.model.cpu_bfloat16 = False
             return

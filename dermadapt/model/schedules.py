@@ -10,6 +10,9 @@ from lightning import Trainer
 from dermadapt.errors import InputError
 from dermadapt.strategies import Phase
 
+# What the commands train for when no length is given.
+STUDY_EPOCHS = 20
+
 
 def inverse_decay(progress: float) -> float:
     """The study's schedule. Over its 20,000 steps this is (1 + 0.001 * step) ** -0.75."""

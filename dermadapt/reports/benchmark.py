@@ -22,7 +22,7 @@ _SELECTIONS = {
 
 def write_benchmark_report(results: pd.DataFrame, folder: Path) -> None:
     """Write `report.html`, `tables/*.tex` and `figures/*.pdf`."""
-    axes = [name for name in ("backbone", "target_size") if results[name].nunique() > 1]
+    axes = tables.varied_axes(results)
     sections = []
     with styled():
         for (backbone, size), grid in results.groupby(["backbone", "target_size"], sort=False):

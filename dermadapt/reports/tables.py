@@ -58,9 +58,14 @@ def paired(results: pd.DataFrame, metric: str, baseline: str) -> pd.DataFrame:
     return pd.DataFrame(rows, dtype=object)
 
 
+def varied_axes(results: pd.DataFrame) -> list[str]:
+    """Which of backbone and target size take more than one value in all of the results."""
+    return [name for name in ("backbone", "target_size") if results[name].nunique() > 1]
+
+
 def overall(results: pd.DataFrame) -> pd.DataFrame:
     """Mean AUROC over targets, for each method and selection, from all of a benchmark's results."""
-    axes = [name for name in ("backbone", "target_size") if results[name].nunique() > 1]
+    axes = varied_axes(results)
     groups = results.groupby([*axes, "selection"], sort=False)
     table = pd.concat({key: means(rows, "auroc").mean(axis=1) for key, rows in groups})
     return table.rename_axis([*axes, "selection", "method"]).unstack("selection", sort=False)

@@ -12,12 +12,12 @@ from lightning import Trainer
 from dermadapt.data.datamodule import DomainDataModule
 from dermadapt.errors import InputError, check_at_least, some
 from dermadapt.model.adapter import DomainAdapter
+from dermadapt.model.schedules import STUDY_EPOCHS
 from dermadapt.workflows.configs import ConfigParser, explained
 
 SECTIONS = ("model", "data", "trainer")
 CRITERIA = ("source", "likelihood", "information", "density", "weighted", "agreement")
 _AXES = {"source", "target", "seed", "fold", "folds"}
-_STUDY_EPOCHS = 20
 
 
 @dataclass
@@ -75,7 +75,7 @@ class GridConfig:
         if taken := _AXES & set(sections["data"]):
             raise InputError(f"Set {some(taken)} at the top of the config, not under data.")
         if not {"max_epochs", "max_steps"} & set(sections["trainer"]):
-            sections["trainer"]["max_epochs"] = _STUDY_EPOCHS
+            sections["trainer"]["max_epochs"] = STUDY_EPOCHS
         if sections["trainer"].get("devices", 1) != 1:
             raise InputError("A benchmark's run takes one device. Set executor.workers instead.")
         parsed = _parser().parse_object(sections)
