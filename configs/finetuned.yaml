@@ -8,6 +8,9 @@ model:
   backbone: resnet18.a1_in1k
 data:
   image_size: 112
-  steps_per_epoch: 125
+  steps_per_epoch: 100
+  validation_share: 0.1
 trainer:
   max_epochs: 4
+executor:
+  workers: 2

@@ -1,18 +1,24 @@
 """The numbers that validation and testing log."""
 
+from torch import Tensor
+
 from dermadapt.evaluation import criteria
 from dermadapt.evaluation.scores import score
 from dermadapt.model.predictor import Predictor
 from dermadapt.strategies import Outputs
 
 
-def labelled_scores(predictor: Predictor, outputs: Outputs) -> dict[str, float]:
+def labelled_scores(
+    predictor: Predictor, logits: Tensor, labels: Tensor | None
+) -> dict[str, float]:
     """Scores at the predictor's own threshold. Empty if no image has a label."""
-    if outputs.labels is None or not (outputs.labels >= 0).any():
+    if labels is None or not (labels >= 0).any():
         return {}
-    logits, classes = outputs.logits.float().cpu(), predictor.classes
-    called, labels = predictor.decide(logits)[1].numpy(), outputs.labels.cpu().numpy()
-    return score(logits.numpy(), labels, classes.names, classes.positive_index, called)
+    logits, classes = logits.float().cpu(), predictor.classes
+    called = predictor.decide(logits)[1].numpy()
+    return score(
+        logits.numpy(), labels.cpu().numpy(), classes.names, classes.positive_index, called
+    )
 
 
 def validation_scores(
@@ -22,7 +28,7 @@ def validation_scores(
     values = {}
     if source is not None and source.labels is not None:
         logits, labels = source.logits.float().cpu().numpy(), source.labels.cpu().numpy()
-        values = labelled_scores(predictor, source)
+        values = labelled_scores(predictor, source.logits, source.labels)
         values["likelihood"] = criteria.balanced_likelihood(logits, labels)
     if target is not None:
         target_logits = target.logits.float().cpu().numpy()

@@ -96,7 +96,7 @@ class Scoring(LightningModule):
 
     def on_test_epoch_end(self) -> None:
         outputs = self._collected()
-        if scores := outputs and labelled_scores(self.predictor, outputs):
+        if scores := outputs and labelled_scores(self.predictor, outputs.logits, outputs.labels):
             self._log_scores("target", scores)
         else:
             rank_zero_warn("No target image has a label to score. Use predict for predictions.")

@@ -42,10 +42,9 @@ def demo(out: StrPath | None = None, seed: int = 0) -> pd.DataFrame:
             model = DomainAdapter(strategy, "test_resnet", pretrained=False, backbone_lr_scale=1)
             with task(f"Training ({name})", _STEPS) as advance:
                 train(model, data, advance, max_epochs=1)
-            for clinic, part in {
-                "source": data.cohort.validation,
-                "target": data.cohort.test,
-            }.items():
-                scores = labelled_scores(model.predictor, model.outputs_for(part))
+            clinics = {"source": data.cohort.validation, "target": data.cohort.test}
+            for clinic, part in clinics.items():
+                outputs = model.outputs_for(part)
+                scores = labelled_scores(model.predictor, outputs.logits, outputs.labels)
                 rows.append({"model": name, "clinic": clinic, **scores})
     return pd.DataFrame(rows)

@@ -116,29 +116,32 @@ class _Watcher:
         self.data = data
         self.criteria: list[dict[str, float]] = []
         self.unlabelled: list[Any] = []
-        self.held_out: list[Outputs] = []
+        self.held_out: list[torch.Tensor] = []
 
     def observe(self, model: DomainAdapter, source: Outputs | None) -> None:
         if self.data is not model.data:
             model.predictor.serve(self.data, Needs())
         cohort = self.data.cohort
-        watched = self.data.scoring_loader(cohort.unlabelled.sample(10 * _COMPARED))
-        target = outputs_of(model.predictor, watched, with_features=True)
+        watched = cohort.unlabelled.sample(10 * _COMPARED)
+        # With one fold, the images that are watched are also those that are scored.
+        rows = np.union1d(watched.index, cohort.test.index)
+        loader = self.data.scoring_loader(cohort.predict.take(rows))
+        outputs = outputs_of(model.predictor, loader, with_features=True)
+        places = rows.searchsorted(watched.index)
+        target = Outputs(outputs.features[places], outputs.logits[places])
         self.criteria.append(_criteria(model, source, target))
         self.unlabelled.append(target.logits.cpu().numpy())
-        if len(cohort.test):
-            self.held_out.append(outputs_of(model.predictor, self.data.test_dataloader()))
+        self.held_out.append(outputs.logits[rows.searchsorted(cohort.test.index)])
 
     def outcome(self, model: DomainAdapter) -> dict[str, Any]:
-        epochs = []
+        cohort, positive = self.data.cohort, self.data.classes.positive
+        labels, epochs = np.asarray(cohort.test.labels), []
         for epoch, agreed in enumerate(criteria.agreement(np.stack(self.unlabelled))):
-            scores = labelled_scores(model.predictor, self.held_out[epoch]) if self.held_out else {}
+            scores = labelled_scores(model.predictor, self.held_out[epoch], torch.tensor(labels))
             values = {**self.criteria[epoch], "agreement": float(agreed)}
             epochs.append(
                 {"auroc": scores.get("auroc"), "auprc": scores.get("auprc"), "criteria": values}
             )
-        cohort, positive = self.data.cohort, self.data.classes.positive
-        labels = np.asarray(cohort.test.labels)
         source, target = cohort.summary[0]["classes"], cohort.summary[-1]["classes"]
         counts = {
             "images": int((labels >= 0).sum()),
