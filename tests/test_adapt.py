@@ -41,6 +41,11 @@ def test_the_model_is_the_same_without_target_labels(adapted, clinics):
     assert "accuracy at this clinic is unknown" in Path("blind/report.html").read_text()
 
 
+def test_runs_as_one_process_inside_a_cluster_job(adapted, clinics, monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    assert not differing(weights(adapted), weights(adapt(*clinics, "out", **TINY_ADAPT)))
+
+
 def test_its_config_repeats_it_and_nothing_is_overwritten_unasked(adapted, command):
     again = ["adapt", "--config", adapted.folder / "config.yaml", "--out", "again"]
     assert command(*again)[0] == 0

@@ -12,6 +12,7 @@ from dermadapt import InputError, benchmark
 from dermadapt.data.study import published
 from dermadapt.reports import tables
 from dermadapt.workflows.grid import executors
+from dermadapt.workflows.grid.config import GridConfig
 from dermadapt.workflows.grid.results import read_results
 
 MINE = """
@@ -21,7 +22,13 @@ from my_settings import FACTOR
 
 class Gap(Strategy):
     def loss(self, source, target):
-        return FACTOR * (source.features.mean(0) - target.features.mean(0)).square().sum()
+        from my_parts import late
+        return FACTOR * late.size(source.features.mean(0) - target.features.mean(0))
+
+class Edits(Gap):
+    def after_step(self, network):
+        with open("nevi.csv", "a") as table:
+            print(file=table)
 
 class Raises(Strategy):
     def loss(self, source, target):
@@ -31,6 +38,7 @@ class Dies(Strategy):
     def loss(self, source, target):
         os._exit(9)
 """
+LATE = "size = lambda gap: gap.square().sum()\n"
 
 
 @pytest.fixture
@@ -40,6 +48,8 @@ def grid(clinics):
     target[40:][target.label[40:] == "nevus"].to_csv("nevi.csv", index=False)
     Path("mine.py").write_text(MINE)
     Path("my_settings.py").write_text("FACTOR = 0.1\n")
+    Path("my_parts").mkdir()
+    Path("my_parts/late.py").write_text(LATE)
     yield {
         "source": str(clinics[0]),
         "targets": ["A.csv", "nevi.csv"],
@@ -51,7 +61,7 @@ def grid(clinics):
         "trainer": {"max_epochs": 3},
         "executor": {"workers": 1},
     }
-    for name in ("mine", "my_settings"):
+    for name in ("mine", "my_settings", "my_parts", "my_parts.late"):
         sys.modules.pop(name, None)
 
 
@@ -84,6 +94,9 @@ def test_results_report_and_what_is_reused(grid, command):
         return benchmark({**grid, **changes}, "out", dry_run=True).left
 
     assert left() == left(criterion="agreement", data={**grid["data"], "num_workers": 0}) == 0
+    Path("my_parts/late.py").write_text(LATE.replace("square", "abs"))
+    assert left() == 4
+    Path("my_parts/late.py").write_text(LATE)
     assert left(seeds=[0, 1]) == left(trainer={"max_epochs": 2}) == 8
     assert left(target_sizes=[None, 5]) == left(methods=[*grid["methods"], "DAN"]) == 4
     assert left(backbones=["test_resnet", "test_vit"]) == 8
@@ -122,6 +135,24 @@ def test_failed_runs_are_reported_and_leave_the_rest_going(grid, command):
     status, printed = command("benchmark", written(grid), "--out=out")
     assert status == 1 and "my mistake" in printed and "process died" in printed
     assert set(pd.read_csv("out/results.csv").method) == {"DAN"}
+
+
+def test_a_file_edited_while_its_run_waits_gives_no_result(grid):
+    done = benchmark({**grid, "folds": 1, "methods": ["mine.Edits"]}, "out")
+    assert set(done.results.target) == {"A"}
+    assert "nevi.csv changed after the benchmark began" in done.failures[0]
+
+
+@pytest.mark.parametrize(
+    ("precision", "in_bfloat16"), [(None, True), ("32-true", False), (32, False)]
+)
+def test_float32_means_the_same_to_a_benchmark_as_to_fit(precision, in_bfloat16, grid, command):
+    grid |= {"methods": ["SourceOnly"], "trainer": {"max_steps": 1, "precision": precision}}
+    assert GridConfig(**grid).variants()[0].config.model.cpu_bfloat16 is in_bfloat16
+    sections = written({name: grid[name] for name in ("model", "data", "trainer")})
+    assert command("fit", sections, "--data.source", grid["source"])[0] == 0
+    saved = yaml.safe_load(Path("lightning_logs/version_0/config.yaml").read_text())
+    assert saved["model"]["cpu_bfloat16"] is in_bfloat16
 
 
 @pytest.mark.parametrize(

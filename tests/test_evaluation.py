@@ -106,7 +106,9 @@ def test_distances():
     assert distances.colour_divergence(black, black) == 0
     rng, side = np.random.default_rng(0), np.repeat([0, 1], 200)
     # Each lesion has four equal images, which a split by image would recognise.
-    features, lesions = rng.normal(size=(100, 300)).repeat(4, axis=0), np.arange(400) // 4
+    features, lesions = rng.normal(size=(100, 300)).repeat(4, axis=0), np.arange(200) // 4
     for gap, expected in [(0, 0.5), (1, 1)]:
-        scores = distances.domain_scores(features + gap * side[:, None], side, lesions)
-        assert metrics.roc_auc_score(side, scores) == pytest.approx(expected, abs=0.15)
+        scores = distances.domain_scores(features[:200], features[200:] + gap, lesions, lesions)
+        auroc = metrics.roc_auc_score(side, np.concatenate(scores))
+        assert distances.domain_auroc(*scores) == pytest.approx(auroc)
+        assert auroc == pytest.approx(expected, abs=0.15)

@@ -20,6 +20,7 @@ from helpers import (
 )
 from lightning import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from dermadapt import Context, DomainAdapter, InputError, Neck, Outputs, Strategy, Survey
 from dermadapt.strategies import ADDA, AFN, BSP, CDAN, DAN, DANN, IWDAN, MCC, Neighbours
@@ -63,6 +64,30 @@ def test_resumed_run_equals_unbroken_one(name, clinics):
     for stop in ["step=1", "step=8", "epoch=0", *["step=2", "step=6"] * (name == "ADDA")]:
         torch.manual_seed(123)
         assert not differing(unbroken, run(f"{stop}.ckpt")), stop
+
+
+@every_strategy
+def test_a_step_reads_no_number_back_from_the_device(name, clinics):
+    class Reads(TorchDispatchMode, Callback):
+        """Counts each `item()` in the last two steps. On a GPU, every one would stall it."""
+
+        count = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            self.count += function is torch.ops.aten._local_scalar_dense.default
+            return function(*args, **(kwargs or {}))
+
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == 2:
+                self.__enter__()
+
+        def on_train_epoch_end(self, trainer, module):
+            self.__exit__(None, None, None)
+            self.shown = dict(trainer.progress_bar_metrics)
+
+    model, reads = tiny_model(STRATEGIES[name]()), Reads()
+    fitted(model, tiny_data(*clinics), max_epochs=1, limit_val_batches=0, callbacks=[reads])
+    assert reads.count == 0 and reads.shown["loss"] > 0
 
 
 def test_two_processes_agree_with_each_other_and_with_one(clinics):

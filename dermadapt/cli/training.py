@@ -16,8 +16,7 @@ from dermadapt.data.datamodule import DomainDataModule
 from dermadapt.errors import InputError
 from dermadapt.files import refuse_existing, write_table
 from dermadapt.model.adapter import DomainAdapter
-from dermadapt.model.schedules import STUDY_EPOCHS
-from dermadapt.workflows.configs import ConfigParser, explained, make_importable
+from dermadapt.workflows.configs import ConfigParser, complete_training, explained, make_importable
 
 
 def run_lightning(arguments: list[str]) -> int:
@@ -63,10 +62,7 @@ class _Commands(LightningCLI):
     def before_instantiate_classes(self) -> None:
         config = self.config[self.subcommand]
         if self.subcommand == "fit":
-            if config.trainer.max_epochs is None and config.trainer.max_steps == -1:
-                config.trainer.max_epochs = STUDY_EPOCHS
-            if config.trainer.precision is not None:
-                config.model.cpu_bfloat16 = False
+            complete_training(config)
             return
         self.save_config_callback = None
         if config.ckpt_path is None:
@@ -104,7 +100,7 @@ class _Bar(RichProgressBar):
 
     def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
         metrics = super().get_metrics(trainer, pl_module)
-        return {k.removeprefix("train/"): v for k, v in metrics.items() if k != "v_num"}
+        return {name: value for name, value in metrics.items() if name != "v_num"}
 
 
 class _PredictionWriter(Callback):

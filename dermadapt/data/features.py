@@ -73,8 +73,9 @@ class Features:
     def _has(self, name: str) -> bool:
         if name in self.memory:
             return True
-        stored = self.shelf.get(name)
-        return stored is not None and self._remember(name, stored) is not None
+        if (stored := self.shelf.get(name)) is not None:
+            self._remember(name, stored)
+        return stored is not None
 
     def _missing(self, keys: list[str]) -> list[str]:
         return [key for key in keys if not all(self._has(f"{key}-{v}") for v in self.views)]

@@ -53,9 +53,9 @@ def weighted_likelihood(
 
     This is importance-weighted validation (Sugiyama et al., 2007).
     """
-    is_target = np.repeat([0, 1], [len(features), len(target_features)])
-    joined = np.concatenate([features, target_features])
-    resemblance = domain_scores(joined, is_target, np.arange(len(joined)))[: len(features)]
+    # Each image is a group of its own.
+    groups = np.split(np.arange(len(features) + len(target_features)), [len(features)])
+    resemblance = domain_scores(features, target_features, groups[0], groups[1])[0]
     # The scores estimate 2 p - 1, where p is the probability of being from the target.
     probability = np.clip((resemblance + 1) / 2, 0.05, 0.95)
     return balanced_likelihood(logits, labels, probability / (1 - probability))

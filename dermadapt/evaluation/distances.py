@@ -4,6 +4,7 @@ import numpy as np
 from scipy.spatial.distance import jensenshannon
 
 from dermadapt.evaluation import Floats, Integers
+from dermadapt.evaluation.scores import ranking_scores
 
 LEVELS = 8
 _FOLDS = 5
@@ -25,11 +26,16 @@ def cosine_similarity(first: Floats, second: Floats) -> float:
     return float(first.mean(0) @ second.mean(0))
 
 
-def domain_scores(features: Floats, is_second: Integers, groups: Integers) -> Floats:
-    """Each image's score from a linear domain classifier that never saw its group.
+def domain_scores(
+    first: Floats, second: Floats, first_groups: Integers, second_groups: Integers
+) -> tuple[Floats, Floats]:
+    """Each set's scores from a linear domain classifier that never saw the image's group.
 
     The classifier is a ridge regression on standardised features, with both sets weighted alike.
     """
+    features = np.concatenate([first, second])
+    is_second = np.repeat([0, 1], [len(first), len(second)])
+    groups = 2 * np.concatenate([first_groups, second_groups]) + is_second
     standard = (features - features.mean(0)) / (features.std(0) + 1e-6)
     kernel = (standard @ standard.T / standard.shape[1] + 1).astype(np.float64)
     # Folds take each set's groups in turn, so that every fold has the same balance.
@@ -43,4 +49,10 @@ def domain_scores(features: Floats, is_second: Integers, groups: Integers) -> Fl
         ridge = np.diag(2 * np.bincount(known, minlength=2)[known] / len(known))
         weights = np.linalg.solve(kernel[~held][:, ~held] + ridge, 2.0 * known - 1)
         scores[held] = kernel[held][:, ~held] @ weights
-    return scores
+    return scores[: len(first)], scores[len(first) :]
+
+
+def domain_auroc(first: Floats, second: Floats) -> float:
+    """How well two sets' `domain_scores` tell them apart."""
+    is_second = np.repeat([False, True], [len(first), len(second)])
+    return ranking_scores(is_second, np.concatenate([first, second]))[0]

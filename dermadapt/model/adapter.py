@@ -93,8 +93,7 @@ class DomainAdapter(Scoring):
         """
         settings.pop("weights_only", None)  # Lightning's own argument. Here it always holds.
         model = cls(**settings)
-        stored = checkpoints.read_checkpoint(checkpoint_path)
-        model.predictor = checkpoints.restore_predictor(stored, model.blueprint.own_modules())
+        model.predictor = checkpoints.load_predictor(checkpoint_path, model.blueprint.own_modules())
         return model.to(map_location or "cpu").eval()
 
     @property
@@ -257,7 +256,9 @@ class DomainAdapter(Scoring):
         total = torch.stack(list(losses.values())).sum()
         self._watch.add(self.global_step, losses)
         logged = {"train/loss": total, **{f"train/{name}": x for name, x in losses.items()}}
-        self.log_dict(logged, prog_bar=True, batch_size=len(source.logits))
+        self.log_dict(logged, batch_size=len(source.logits))
+        # Not by `prog_bar=True`, which reads every loss back from the device at every step.
+        self.trainer.progress_bar_metrics.update(self._watch.latest)
         return total
 
     def _run_network(self, batch: Batch) -> tuple[Outputs, Outputs | None]:

@@ -16,6 +16,7 @@ from dermadapt.files import StrPath, existing, replacing
 from dermadapt.model.backbones import Backbone
 from dermadapt.model.encoder import build_encoder
 from dermadapt.model.predictor import Predictor
+from dermadapt.model.speed import BlankWeights
 from dermadapt.model.views import check_views
 from dermadapt.strategies import Neck
 
@@ -46,7 +47,12 @@ def write_checkpoint(path: StrPath, checkpoint: dict[str, Any]) -> None:
         scratch.write_bytes(buffer.getbuffer())
 
 
-def read_checkpoint(path: StrPath) -> dict[str, Any]:
+def load_predictor(path: StrPath, own: Sequence[nn.Module] = ()) -> Predictor:
+    """The predictor in a checkpoint file, ready to predict."""
+    return restore_predictor(read_checkpoint(path, mmap=True), own).eval()
+
+
+def read_checkpoint(path: StrPath, mmap: bool = False) -> dict[str, Any]:
     """A checkpoint's contents, or an error that says why it is not one of ours."""
     file = existing(path)
     if file.is_dir():
@@ -57,7 +63,7 @@ def read_checkpoint(path: StrPath) -> dict[str, Any]:
                 raise zipfile.BadZipFile
             if any(name.endswith("/constants.pkl") for name in archive.namelist()):
                 raise pickle.UnpicklingError
-        checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
     except pickle.UnpicklingError as error:
         raise InputError(
             f"{path} holds Python objects, which could run code, so it was not loaded. "
@@ -96,7 +102,7 @@ def restore_predictor(checkpoint: dict[str, Any], own: Sequence[nn.Module] = ())
         modules = iter(own)
         backbones = [next(modules) if b is None else Backbone(**b) for b in stored["backbones"]]
         # The initial weights are overwritten, and drawing them must not move the user's generator.
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), BlankWeights():
             encoder = build_encoder(
                 backbones, False, stored["trainable_blocks"], stored["image_size"]
             )

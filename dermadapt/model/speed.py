@@ -4,12 +4,14 @@ import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils import fuse_conv_bn_eval
+from torch.overrides import TorchFunctionMode
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -33,6 +35,17 @@ def keeping_memory() -> Iterator[None]:
         libc.mallopt(_M_MMAP_MAX, 65536)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
         libc.malloc_trim(0)
+
+
+class BlankWeights(TorchFunctionMode):
+    """Layers built inside start at zero. Drawing weights takes longer than loading stored ones."""
+
+    _DRAWS = (Tensor.uniform_, Tensor.normal_, nn.init.kaiming_uniform_)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._DRAWS:
+            return (args[0] if args else kwargs["tensor"]).detach().zero_()
+        return func(*args, **(kwargs or {}))
 
 
 def has_bfloat16_units() -> bool:

@@ -1,5 +1,6 @@
 """What a stock Trainer needs in order to run any strategy quickly, repeatably and safely."""
 
+import math
 from contextlib import ExitStack
 from typing import Any
 
@@ -55,12 +56,17 @@ class _WholeCheckpoints(TorchCheckpointIO):
 
 
 class LossWatch:
-    """Stops a run whose loss is no longer finite."""
+    """Reads the losses back from the device, and stops a run if one is no longer finite.
+
+    Attributes:
+        latest: The losses of the last step that was read, and their sum as `loss`.
+    """
 
     # Reading a loss back from a GPU stalls it, so there losses are looked at this many at a time.
     _STEPS = 50
 
     def __init__(self) -> None:
+        self.latest: dict[str, float] = {}
         self._unchecked: list[tuple[int, dict[str, Tensor]]] = []
 
     def add(self, step: int, losses: dict[str, Tensor]) -> None:
@@ -72,15 +78,16 @@ class LossWatch:
     def check(self) -> None:
         """Raise if any loss noted so far is NaN or infinite."""
         steps, self._unchecked = self._unchecked, []
-        values = [loss for _, losses in steps for loss in losses.values()]
-        if not values or torch.stack(values).isfinite().all():
-            return
+        tensors = [loss for _, losses in steps for loss in losses.values()]
+        values = iter(torch.stack(tensors).tolist() if tensors else [])
         for step, losses in steps:
-            if names := [name for name, loss in losses.items() if not loss.isfinite()]:
+            read = {name: next(values) for name in losses}
+            if names := [name for name, loss in read.items() if not math.isfinite(loss)]:
                 raise DivergedError(
                     f"The loss ({some(names)}) became NaN or infinite at step {step}, so the run "
                     "was stopped. Lower the learning rate or the strategy's weight."
                 )
+            self.latest = {"loss": sum(read.values()), **read}
 
 
 def best_device() -> torch.device:

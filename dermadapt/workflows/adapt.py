@@ -14,8 +14,7 @@ from dermadapt import __version__
 from dermadapt.data.cohort import Part, describe
 from dermadapt.data.datamodule import DomainDataModule, Needs
 from dermadapt.errors import InputError, some
-from dermadapt.evaluation.distances import domain_scores
-from dermadapt.evaluation.scores import ranking_scores
+from dermadapt.evaluation.distances import domain_auroc, domain_scores
 from dermadapt.files import ResultFolder, StrPath, write_json, write_table, write_text
 from dermadapt.model.checkpoint import save_predictor
 from dermadapt.model.encoder import Encoder, build_encoder
@@ -129,8 +128,8 @@ def fit_and_assess(
     base.network = candidates[name].network.to(best_device())
     parts = cohort.train.sample(_COMPARED), cohort.unlabelled.sample(_COMPARED)
     features = [_outputs(base, data, part, with_features=True) for part in parts]
-    domain_auroc = _domain_auroc(features, parts)
-    models = {n: _finished(base, c, data, settings, domain_auroc) for n, c in candidates.items()}
+    apart = domain_auroc(*domain_scores(features[0], features[1], parts[0].groups, parts[1].groups))
+    models = {n: _finished(base, c, data, settings, apart) for n, c in candidates.items()}
     predictor, decision = models[name]
 
     logits = {n: _outputs(model, data, cohort.predict) for n, (model, _) in models.items()}
@@ -144,7 +143,7 @@ def fit_and_assess(
         "chosen": name,
         "reason": reason,
         "candidates_source_auroc": source_auroc,
-        "domain_auroc": domain_auroc,
+        "domain_auroc": apart,
         "sensitivity_asked": settings.sensitivity,
         "threshold": decision.threshold,
         "source": assess(predictor, held_out, candidates[name].labels),
@@ -186,20 +185,12 @@ def _outputs(
     return (outputs.features if with_features else outputs.logits).cpu().numpy()
 
 
-def _domain_auroc(features: list[Any], parts: tuple[Part, Part]) -> float:
-    is_target = np.repeat([0, 1], [len(part) for part in parts])
-    groups = np.concatenate([2 * parts[0].groups, 2 * parts[1].groups + 1])
-    return ranking_scores(
-        is_target == 1, domain_scores(np.concatenate(features), is_target, groups)
-    )[0]
-
-
 def _finished(
     base: Predictor,
     candidate: Candidate,
     data: DomainDataModule,
     settings: Settings,
-    domain_auroc: float,
+    apart: float,
 ) -> tuple[Predictor, Decision]:
     predictor = copy.deepcopy(base, {id(base.prefix): base.prefix})
     predictor.network = candidate.network.to(best_device())
@@ -209,7 +200,7 @@ def _finished(
         candidate,
         _outputs(predictor, data, data.cohort.predict),
         counts / counts.sum(),
-        domain_auroc,
+        apart,
         data.classes.positive_index,
         settings.sensitivity,
         settings.prevalence,

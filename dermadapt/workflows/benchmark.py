@@ -75,9 +75,10 @@ def benchmark(
         seconds = estimate_seconds(plan.jobs, bench) / side_by_side
     elif plan.jobs:
         _prepare(plan.jobs, bench, with_features=executor.cluster != "slurm")
-        for job in plan.jobs:
-            for damaged in job.results.values():
-                damaged.unlink(missing_ok=True)
+        # Asked again, since an earlier command's cluster tasks may have finished some by now.
+        for run in plan.runs:
+            if run.file.exists() and run.outcome() is None:
+                run.file.unlink()
         with task("Benchmark", len(plan.jobs)) as advance:
             executor.run(plan.jobs, folder / "cluster", advance)
 

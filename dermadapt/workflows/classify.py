@@ -9,7 +9,7 @@ import pandas as pd
 from dermadapt.data.cohort import describe
 from dermadapt.data.datamodule import DomainDataModule, Needs
 from dermadapt.files import StrPath, refuse_existing, write_table
-from dermadapt.model.checkpoint import read_checkpoint, restore_predictor
+from dermadapt.model.checkpoint import load_predictor
 from dermadapt.model.outputs import outputs_of
 from dermadapt.model.speed import fold_batch_norm, keeping_memory
 from dermadapt.model.support import best_device
@@ -51,11 +51,11 @@ def classify(
     data = DomainDataModule(target=target, batch_size=4, **reading)
     data.setup("predict")
     assert data.target is not None
-    predictor = restore_predictor(read_checkpoint(model)).eval().to(best_device())
-    fold_batch_norm(predictor.network)
-    predictor.serve(data, Needs())
-    say(*describe(data.cohort.summary))
     with keeping_memory():
+        predictor = load_predictor(model).to(best_device())
+        fold_batch_norm(predictor.network)
+        predictor.serve(data, Needs())
+        say(*describe(data.cohort.summary))
         loader = data.predict_dataloader()
         logits = outputs_of(predictor, track(loader, "Classifying", len(loader))).logits.cpu()
     predictions = predictor.table(list(data.target.rows["image"]), logits)

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import yaml
+from jsonargparse import Namespace
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.cli import LightningArgumentParser
 
 from dermadapt.errors import InputError, some
 from dermadapt.files import StrPath, existing
+from dermadapt.model.schedules import STUDY_EPOCHS
 from dermadapt.strategies.combination import built_in
 
 T = TypeVar("T")
@@ -87,6 +89,15 @@ def parse_as(kind: type[T], settings: dict[str, Any]) -> T:
     parser.add_class_arguments(kind, fail_untyped=False)
     with explained():
         return kind(**vars(parser.instantiate_classes(parser.parse_object(settings))))
+
+
+def complete_training(config: Namespace) -> None:
+    """Fill in what the parsed `trainer` section of `fit` or a benchmark leaves unsaid."""
+    if config.trainer.max_epochs is None and config.trainer.max_steps == -1:
+        config.trainer.max_epochs = STUDY_EPOCHS
+    # A Trainer does not remember whether float32 was asked for or is only its default.
+    if str(config.trainer.precision) in ("32", "32-true"):
+        config.model.cpu_bfloat16 = False
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import torch
 from dermadapt import __version__
 from dermadapt.errors import missing_extra
 from dermadapt.files import StrPath, refuse_existing, replacing
-from dermadapt.model.checkpoint import read_checkpoint, restore_predictor
+from dermadapt.model.checkpoint import load_predictor
 from dermadapt.model.predictor import Predictor
 from dermadapt.workflows.training import quietly
 
@@ -30,7 +30,7 @@ def export(model: StrPath, out: StrPath, *, overwrite: bool = False) -> Path:
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise missing_extra("Exporting", "onnx")
     refuse_existing([Path(out)], overwrite)
-    predictor = restore_predictor(read_checkpoint(model)).eval()
+    predictor = load_predictor(model)
     example = torch.zeros(2, 3, predictor.side, predictor.side, dtype=torch.uint8)
     with quietly("torch.onnx", "onnxscript", "onnx_ir"), warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(

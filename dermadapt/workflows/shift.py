@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.preprocessing import normalize
 
 from dermadapt.data.cohort import Part, describe
 from dermadapt.data.datamodule import DomainDataModule, Needs
@@ -15,10 +16,10 @@ from dermadapt.evaluation.distances import (
     colour_divergence,
     colour_histogram,
     cosine_similarity,
+    domain_auroc,
     domain_scores,
 )
 from dermadapt.evaluation.intervals import interval, resample
-from dermadapt.evaluation.scores import ranking_scores
 from dermadapt.files import ResultFolder, StrPath, write_table, write_text
 from dermadapt.model.backbones import Backbone
 from dermadapt.model.encoder import build_encoder
@@ -139,25 +140,18 @@ def _compare(target: str, label: str, first: _Sample, second: _Sample) -> list[d
 
 def _measure(first: _Sample, second: _Sample) -> tuple[Floats, Floats]:
     """The three measures, and their values on lesions drawn with replacement."""
-    sizes = len(first.groups), len(second.groups)
-    features, is_second = (
-        np.concatenate([first.features, second.features]),
-        np.repeat([0, 1], sizes),
-    )
-    groups = np.concatenate([2 * first.groups, 2 * second.groups + 1])
-    scores = domain_scores(features, is_second, groups)
-    unit = features / np.linalg.norm(features, axis=1, keepdims=True).clip(1e-12)
+    scores = domain_scores(first.features, second.features, first.groups, second.groups)
+    units = normalize(first.features), normalize(second.features)
 
-    def measures(a: Integers, b: Integers) -> list[float]:
-        both = np.concatenate([a, b + sizes[0]])
+    def measures(a: Any, b: Any) -> list[float]:
         return [
             colour_divergence(first.colours[a], second.colours[b]),
-            cosine_similarity(unit[a], unit[b + sizes[0]]),
-            ranking_scores(is_second[both] == 1, scores[both])[0],
+            cosine_similarity(units[0][a], units[1][b]),
+            domain_auroc(scores[0][a], scores[1][b]),
         ]
 
     rng = np.random.default_rng(0)
     draws = [
         measures(resample(first.groups, rng), resample(second.groups, rng)) for _ in range(_DRAWS)
     ]
-    return np.array(measures(np.arange(sizes[0]), np.arange(sizes[1]))), np.array(draws)
+    return np.array(measures(slice(None), slice(None))), np.array(draws)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning import Callback, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from dermadapt.data.datamodule import DomainDataModule
 from dermadapt.model.adapter import DomainAdapter
@@ -32,7 +33,9 @@ def train(
     """Fit a model, calling `advance` for each batch. `settings` go to the Trainer."""
     with quietly():
         counting = [] if advance is None else [_Counting(advance)]
-        trainer = Trainer(**{**_BARE, **settings}, callbacks=[*callbacks, *counting])
+        # One process, which Lightning must not take for a rank of the SLURM job that it runs in.
+        settings = {**_BARE, "plugins": LightningEnvironment(), **settings}
+        trainer = Trainer(**settings, callbacks=[*callbacks, *counting])
         trainer.fit(model, data)
     return trainer
 

@@ -12,8 +12,7 @@ from lightning import Trainer
 from dermadapt.data.datamodule import DomainDataModule
 from dermadapt.errors import InputError, check_at_least, some
 from dermadapt.model.adapter import DomainAdapter
-from dermadapt.model.schedules import STUDY_EPOCHS
-from dermadapt.workflows.configs import ConfigParser, explained
+from dermadapt.workflows.configs import ConfigParser, complete_training, explained
 
 SECTIONS = ("model", "data", "trainer")
 CRITERIA = ("source", "likelihood", "information", "density", "weighted", "agreement")
@@ -74,11 +73,9 @@ class GridConfig:
             sections["model"]["backbone"] = backbone
         if taken := _AXES & set(sections["data"]):
             raise InputError(f"Set {some(taken)} at the top of the config, not under data.")
-        if not {"max_epochs", "max_steps"} & set(sections["trainer"]):
-            sections["trainer"]["max_epochs"] = STUDY_EPOCHS
         if sections["trainer"].get("devices", 1) != 1:
             raise InputError("A benchmark's run takes one device. Set executor.workers instead.")
-        parsed = _parser().parse_object(sections)
+        complete_training(parsed := _parser().parse_object(sections))
         return Variant(name, label or _backbone_name(self.model or {}), parsed)
 
 
@@ -104,6 +101,7 @@ class Variant:
         names = ("backbone", "pretrained", "trainable_blocks", "views")
         return repr([self.config.data, *(self.config.model[name] for name in names)])
 
+    @cached_property
     def changed_settings(self) -> dict[str, Any]:
         """What differs from the defaults and can change a result, as plain data."""
         dumped = _parser().dump(self.config, format="json", skip_default=True, skip_validation=True)

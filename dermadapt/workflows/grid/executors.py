@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -92,8 +93,12 @@ class Executor:
         except (AssertionError, NameError, RuntimeError, ValueError) as error:
             raise InputError(f"submitit refuses the executor section: {error}") from error
         shares = [jobs[start :: self.workers] for start in range(min(self.workers, len(jobs)))]
-        with executor.batch():
-            tasks = [executor.submit(_run_on_node, share, sys.path) for share in shares]
+        try:
+            tasks = executor.map_array(partial(_run_on_node, paths=sys.path), shares)
+        except submitit.core.utils.FailedJobError as error:
+            raise InputError(
+                f"The cluster refused the jobs ({str(error).strip()}). Mend the executor section."
+            ) from error
         reported = 0
         try:
             while not all(task.done() for task in tasks):
@@ -114,8 +119,6 @@ class Executor:
 
 def _run_on_node(jobs: Sequence[Job], paths: list[str]) -> None:
     sys.path += [path for path in paths if path not in sys.path]
-    # Each run is one process. Lightning must not take it for a rank of the cluster's job.
-    os.environ["SLURM_JOB_NAME"] = "interactive"
     run_in_worker(jobs)
 
 

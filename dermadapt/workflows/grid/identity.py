@@ -7,13 +7,15 @@ import json
 import sys
 import sysconfig
 from collections.abc import Iterator
-from importlib.util import resolve_name
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec, resolve_name
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from dermadapt.data.domain import Domain
 from dermadapt.data.pixels import file_key, in_threads
+from dermadapt.files import StrPath
 from dermadapt.strategies import Strategy
 from dermadapt.workflows.grid.config import Variant
 
@@ -33,17 +35,28 @@ def domain_digest(domain: Domain) -> str:
     return digest(keys, list(domain.rows["label"]), list(domain.rows["lesion"]))
 
 
-def variant_digest(variant: Variant, strategies: list[type]) -> str:
-    """Follows the settings, any local weights, and the code of whatever the settings name."""
-    settings = variant.changed_settings()
-    named = {sys.modules.get(text.rpartition(".")[0]) for text in _texts(settings)}
+def stamp(path: StrPath) -> tuple[str, str] | None:
+    """A file's path with a digest of its bytes. A folder has none."""
+    file = Path(path).expanduser()
+    return (str(file), file_key(str(file))) if file.is_file() else None
+
+
+def editable_code(variant: Variant, strategies: list[type]) -> dict[str, Path]:
+    """The files of the strategies, of whatever the settings name, and of all that those import."""
+    named = {sys.modules.get(text.rpartition(".")[0]) for text in _texts(variant.changed_settings)}
     roots = {sys.modules[kind.__module__] for kind in strategies} | {m for m in named if m}
-    code = {module.__name__: _code(module) for module in _reachable(roots)}
+    return _reachable(roots)
+
+
+def variant_digest(variant: Variant, code: dict[str, Path]) -> str:
+    """Follows the settings, any local weights, and the variant's `editable_code`."""
+    settings = variant.changed_settings
     weights = settings["model"].get("pretrained")
     files = []
     if isinstance(weights, str) and (path := Path(weights).expanduser()).exists():
         files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
-    return digest(_REVISION, settings, code, [file_key(str(file)) for file in files])
+    texts = {name: _code(name, file) for name, file in code.items()}
+    return digest(_REVISION, settings, texts, [file_key(str(file)) for file in files])
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -54,18 +67,28 @@ def _texts(value: Any) -> Iterator[str]:
             yield from _texts(item)
 
 
-def _reachable(roots: set[ModuleType]) -> set[ModuleType]:
+def _reachable(roots: set[ModuleType]) -> dict[str, Path]:
     """The modules that a researcher may edit, among these and all that they import."""
     packages = {module.__name__.partition(".")[0] for module in roots if _defines_method(module)}
-    found: set[ModuleType] = set()
+    found: dict[str, Path] = {}
     waiting = list(roots)
     while waiting:
         module = waiting.pop()
-        if module not in found and _is_editable(module, packages):
-            found.add(module)
-            waiting += [m for name in _imports(module) if (m := sys.modules.get(name))]
+        if module.__name__ not in found and _is_editable(module, packages):
+            found[module.__name__] = Path(module.__file__ or "")
+            waiting += [m for name in _imports(module) if (m := _located(name))]
             waiting += [m for item in vars(module).values() if (m := _home(item))]
     return found
+
+
+def _located(name: str) -> ModuleType | None:
+    """A module by its name. One that only a function imports is found, but is not run."""
+    if name in sys.modules:
+        return sys.modules[name]
+    parent = name.rpartition(".")[0]
+    spec = PathFinder.find_spec(name, getattr(_located(parent), "__path__", []) if parent else None)
+    is_python = spec is not None and (spec.origin is None or spec.origin.endswith(".py"))
+    return module_from_spec(spec) if spec and is_python else None
 
 
 def _home(item: Any) -> ModuleType | None:
@@ -77,14 +100,14 @@ def _defines_method(module: ModuleType) -> bool:
     return any(isinstance(v, type) and issubclass(v, Strategy) for v in vars(module).values())
 
 
-def _imports(module: ModuleType) -> list[str]:
-    """Modules named by `from x import y`, since a constant does not know where it came from."""
-    nodes = ast.walk(ast.parse(Path(module.__file__ or "").read_bytes()))
-    return [
-        resolve_name("." * node.level + (node.module or ""), module.__package__)
-        for node in nodes
-        if isinstance(node, ast.ImportFrom)
-    ]
+def _imports(module: ModuleType) -> Iterator[str]:
+    """Names that may be modules, from the text: a constant does not know where it came from."""
+    for node in ast.walk(ast.parse(Path(module.__file__ or "").read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and (module.__package__ or not node.level):
+            yield (base := resolve_name("." * node.level + (node.module or ""), module.__package__))
+            yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
 def _is_editable(module: ModuleType, packages: set[str]) -> bool:
@@ -97,9 +120,9 @@ def _is_editable(module: ModuleType, packages: set[str]) -> bool:
     return package in packages or not is_installed
 
 
-def _code(module: ModuleType) -> str:
-    text = Path(module.__file__ or "").read_bytes()
-    if module.__name__.startswith(_OWN_MATHEMATICS):
+def _code(name: str, file: Path) -> str:
+    text = file.read_bytes()
+    if name.startswith(_OWN_MATHEMATICS):
         # Without comments and docstrings, so that rewording a release does not repeat every run.
         tree = ast.parse(text)
         for node in ast.walk(tree):

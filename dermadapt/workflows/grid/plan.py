@@ -8,7 +8,13 @@ from pathlib import Path
 from dermadapt.data.labels import find_classes
 from dermadapt.errors import InputError
 from dermadapt.workflows.grid.config import GridConfig
-from dermadapt.workflows.grid.identity import digest, domain_digest, variant_digest
+from dermadapt.workflows.grid.identity import (
+    digest,
+    domain_digest,
+    editable_code,
+    stamp,
+    variant_digest,
+)
 from dermadapt.workflows.grid.results import Run
 from dermadapt.workflows.grid.runs import Job, Workbench
 
@@ -24,7 +30,7 @@ class Plan:
 def make_plan(config: GridConfig, folder: Path, bench: Workbench) -> Plan:
     """Read the domains and methods, and compare the grid with the results saved in `folder`."""
     sources = (config.source,) if isinstance(config.source, str) else tuple(config.source)
-    targets, digest_of = config.named_targets(), cache(domain_digest)
+    targets, digest_of, stamp_of = config.named_targets(), cache(domain_digest), cache(stamp)
     runs: list[Run] = []
     jobs: dict[str, Job] = {}
     for variant in config.variants():
@@ -37,7 +43,8 @@ def make_plan(config: GridConfig, folder: Path, bench: Workbench) -> Plan:
         for name, path in targets.items():
             if not classes.labels_of(read[path]).isin(classes.names).any():
                 raise InputError(f"The target {name} has no labels to score. Leave it out.")
-        method = variant_digest(variant, [type(strategy) for strategy in strategies])
+        code = editable_code(variant, [type(strategy) for strategy in strategies])
+        method = variant_digest(variant, code)
         common = digest(method, [digest_of(source) for source in labelled], config.folds)
         axes = dict.fromkeys(config.target_sizes), dict.fromkeys(config.seeds), range(config.folds)
         for (name, path), size, seed, fold in product(targets.items(), *axes):
@@ -50,8 +57,10 @@ def make_plan(config: GridConfig, folder: Path, bench: Workbench) -> Plan:
             file = folder / f"{digest(training, digest_of(read[path]))}.json"
             runs.append(run := Run({**labels, **more, "adapts": int(adapts)}, file))
             if run.outcome() is None:
-                job = Job(variant, sources, {}, fold, config.folds, seed, size if adapts else None)
-                jobs.setdefault(training, job).results[path] = file
+                new = Job(variant, sources, fold, config.folds, seed, size if adapts else None)
+                job = jobs.setdefault(training, new)
+                job.results[path] = file
+                job.files.update(filter(None, map(stamp_of, (*code.values(), *sources, path))))
     # Seed by seed, so that a benchmark stopped early already compares every method.
     ordered = sorted(jobs.values(), key=lambda job: (job.variant.backbone, job.seed, job.fold))
     return Plan(runs, ordered)

@@ -14,6 +14,7 @@ from lightning import Callback, LightningModule, Trainer
 from dermadapt.data.columns import Columns
 from dermadapt.data.datamodule import DomainDataModule, Needs
 from dermadapt.data.domain import Domain, read_domain
+from dermadapt.errors import InputError, some
 from dermadapt.evaluation import criteria
 from dermadapt.files import write_json, write_text
 from dermadapt.model.adapter import DomainAdapter
@@ -22,6 +23,7 @@ from dermadapt.model.metrics import labelled_scores, validation_scores
 from dermadapt.model.outputs import outputs_of
 from dermadapt.strategies import Outputs
 from dermadapt.workflows.grid.config import Variant
+from dermadapt.workflows.grid.identity import stamp
 from dermadapt.workflows.training import train
 
 FORMAT = 1
@@ -31,15 +33,21 @@ _COMPARED = 200
 
 @dataclass(frozen=True)
 class Job:
-    """One training. `results` maps each target to score to the file for its outcome."""
+    """One training.
+
+    Attributes:
+        results: For each target to score, the file for its outcome.
+        files: The `stamp` of each table and code file that the job was planned with.
+    """
 
     variant: Variant
     sources: tuple[str, ...]
-    results: dict[str, Path]
     fold: int
     folds: int
     seed: int
     target_size: int | None
+    results: dict[str, Path] = field(default_factory=dict)
+    files: set[tuple[str, str]] = field(default_factory=set)
 
 
 @dataclass
@@ -48,6 +56,16 @@ class Workbench:
 
     domains: dict[str, Domain] = field(default_factory=dict)
     encoders: dict[str, Encoder] = field(default_factory=dict)
+    unchanged: set[tuple[str, str]] = field(default_factory=set)
+
+    def check_unchanged(self, job: Job) -> None:
+        """Refuse to save what an edited file gives under the digest of what it was.
+
+        A job can wait in a cluster's queue for days. Once read, a file may change freely.
+        """
+        if edited := [old[0] for old in job.files - self.unchanged if stamp(old[0]) != old]:
+            raise InputError(f"{some(edited)} changed after the benchmark began. Run it again.")
+        self.unchanged |= job.files
 
     def domain(self, path: str, settings: dict[str, Any]) -> Domain:
         """Read a domain, or recall it."""
@@ -76,6 +94,7 @@ class Workbench:
     def run(self, job: Job) -> None:
         """Train, and write a result for each target."""
         started = time.perf_counter()
+        self.check_unchanged(job)
         model, datas, settings = self.assemble(job)
         watchers = [_Watcher(data) for data in datas]
         callbacks = settings.pop("callbacks", None) or []
