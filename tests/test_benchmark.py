@@ -162,6 +162,10 @@ def test_float32_means_the_same_to_a_benchmark_as_to_fit(precision, in_bfloat16,
         ({"methods": ["DANN", "DANN"]}, "used twice"),
         ({"methods": [["DAN", "AFN"]]}, "different necks"),
         ({"seed": [1]}, "seed"),
+        ({"seeds": 3}, "Expected list"),
+        ({"folds": None}, "folds has no value"),
+        ({"data": {"batch_size": None}}, "batch_size has no value"),
+        ({"target_sizes": [None, 0]}, "target_sizes must be at least 1"),
         ({"data": {"seed": 1}}, "top of the config"),
         ({"targets": ["gone.csv"]}, "does not exist"),
         ({"criterion": "oracle"}, "criterion must be"),
@@ -171,6 +175,31 @@ def test_a_wrong_config_fails_before_any_run(changes, cause, grid):
     with pytest.raises(InputError, match=cause):
         benchmark({**grid, **changes}, "out")
     assert not Path("out").exists()
+
+
+SCORES = "method,target,auroc,auprc\nSrc,A,0.6,0.3\nDANN,A,0.7,{}\n"
+
+
+@pytest.mark.parametrize("text", [*map(SCORES.format, ["NA", "NaN"]), 2 * SCORES.format("")])
+def test_results_saved_by_other_programs_read_as_ours(text):
+    Path("ours.csv").write_text(SCORES.format(""))
+    Path("theirs.csv").write_text(text)
+    pd.testing.assert_frame_equal(read_results(Path("theirs.csv")), read_results(Path("ours.csv")))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("method,target,auroc,auprc\n", "no rows"),
+        ("model,target,auroc,auprc\n", "no column named method.*Add it"),
+        (SCORES.format("0.4\nTotal,,1.3,0.7"), "row 3 .* lacks a method or target"),
+        (SCORES.format("0.4\nDANN,A,0.9,0.4"), "row 3 .* other scores"),
+    ],
+)
+def test_unclear_results_name_the_cause(text, cause):
+    Path("results.csv").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        benchmark(out=".")
 
 
 def test_paired_intervals_cancel_what_the_methods_share():

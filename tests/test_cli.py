@@ -86,13 +86,21 @@ def test_fit_validate_test_and_predict_with_everything_replaced_from_yaml(clinic
         (["--trainer.precision=12"], "precision"),
         (["--trainer.accelerator=abacus"], "abacus"),
         (["--config=gone.yaml"], "gone.yaml does not exist"),
-        (["--config=tabs.yaml"], "indent with spaces"),
+        (["--config=tabs.yaml"], "no tabs"),
+        (["--config=empty.yaml"], "empty.yaml is empty"),
+        (["--config=blank.yaml"], "data.batch_size has no value"),
+        (["--config=nested.yaml"], "weight has no value"),
+        (["--config=unquoted.yaml"], "in quotes"),
         (["--config=twice.yaml"], "model is given twice"),
     ],
 )
 def test_bad_input_gets_one_line(arguments, cause, clinics, command):
     Path("tabs.yaml").write_text("model:\n\tstrategy: DANN\n")
     Path("twice.yaml").write_text("model: {strategy: DANN}\nmodel: {lr: 0.1}\n")
+    Path("empty.yaml").write_text("# model:\n")
+    Path("blank.yaml").write_text("data:\n  batch_size:\n  max_target:\n")
+    Path("nested.yaml").write_text("model:\n  strategy: {class_path: MCC, init_args: {weight: }}\n")
+    Path("unquoted.yaml").write_text("data:\n  classes: [no, yes]\n")
     status, printed = command("fit", *TINY_FLAGS, "--data.source", clinics[0], *arguments)
     assert status == 1 and cause in printed.splitlines()[-1] and "Traceback" not in printed
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from helpers import TINY_FLAGS
+import torch
+from helpers import ROOT, TINY_FLAGS, differing, python
 
 from dermadapt import DomainAdapter
 
@@ -28,6 +29,14 @@ def test_a_killed_adapt_goes_on_and_two_can_share_a_cache(adapted, empty_cache):
     for out in ("first", "second"):
         found = pd.read_csv(f"{out}/predictions.csv")
         pd.testing.assert_frame_equal(found, adapted.predictions, check_dtype=False, atol=1e-4)
+
+
+def test_a_fit_killed_at_random_moments_ends_as_an_unbroken_one(clinics):
+    data = ["--data.source", clinics[0], "--data.target", clinics[1], "--data.steps_per_epoch=5"]
+    fit = ["fit", *TINY_FLAGS, *data, "--model.strategy=ADDA", "--trainer.max_epochs=12"]
+    assert "kills: 0" not in python(ROOT / "tests/kills.py", 0, *fit)
+    ends = [next(Path(run).rglob("epoch=11-*.ckpt")) for run in ("unbroken", "killed")]
+    assert not differing(*(torch.load(end)["state_dict"] for end in ends))
 
 
 @pytest.fixture

@@ -144,10 +144,11 @@ def _from_rows(name: str, rows: Rows, keys: Collection[str], wanted: Collection[
     if at is None:
         widest = max(([c.strip() for c in row if c.strip()] for row in top), key=len, default=[])
         if not widest:
-            raise InputError(f"{name} is empty. Give a table with a row for each image.")
+            raise InputError(f"{name} is empty. Give a table with a header and rows.")
+        remedy = "Name the one that holds the images with --image_column."
         raise InputError(
             f"{name} has no column named {some(keys, 3)}. Its columns are: {some(widest, 30)}. "
-            "Name the one that holds the images with --image_column."
+            + (remedy if "image" in keys else "Add it.")
         )
     header = [column_name(cell) for cell in top[at]]
     kept = [i for i, column in enumerate(header) if column in wanted]

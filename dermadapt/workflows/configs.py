@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from types import NoneType
+from typing import Any, NoReturn, TypeVar, get_args
 
 import yaml
 from jsonargparse import Namespace
@@ -39,7 +40,7 @@ def read_yaml(path: StrPath) -> dict[str, Any]:
     except yaml.YAMLError as error:
         cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
         raise InputError(
-            f"{path} is not valid YAML: {cause}. Save it as UTF-8, indent with spaces, "
+            f"{path} is not valid YAML: {cause}. Save it as UTF-8, use plain spaces and no tabs, "
             "and put Windows paths in single quotes."
         ) from error
     if not isinstance(config, dict | None):
@@ -62,8 +63,21 @@ class ConfigParser(LightningArgumentParser):
         words = [part for word in args or [] for part in str(word).split("=", 1)]
         for option, value in pairwise(words):
             if option in ("--config", "-c") and not value.lstrip().startswith("{"):
-                read_yaml(value)
+                self._check_file(value)
         return super().parse_args(args, *more, **options)
+
+    def _check_file(self, path: str) -> None:
+        if not read_yaml(path):
+            raise InputError(f"{path} is empty. Add settings to it, or leave --config out.")
+
+    def validate(self, config: Namespace, *more: Any, **options: Any) -> None:
+        """Also refuse a setting that was left blank, which would pass as `None` for any type."""
+        super().validate(config, *more, **options)
+        for action in self._actions:
+            kind = getattr(action, "_typehint", Any)
+            may_be_none = action.default is None or kind is Any or NoneType in get_args(kind)
+            if not may_be_none and config.get(action.dest, ...) is None:
+                raise InputError(f"{action.dest} has no value. Give it one, or remove its line.")
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Raise an `InputError`."""
@@ -80,7 +94,13 @@ def _condensed(message: str) -> str:
             f"Unknown strategy. Choose from {some(built_in(), 30)}, or give your own class as "
             f"my_file.MyStrategy, with my_file.py here or beside the config. ({cause})"
         )
-    return f"{cause.rstrip('.')}. See --help for the settings."
+    kinds = dict.fromkeys(
+        re.findall(r"Expected a <class '(str|int|float|bool|list|dict)'", message)
+    )
+    expected = f" Expected {' or '.join(kinds)}." if kinds else ""
+    if "str" in kinds and re.search(r"Given value type: <class '(bool|int|float)'", message):
+        expected += " Put text such as no or 2024 in quotes."
+    return f"{cause.rstrip('.')}.{expected} See --help for the settings."
 
 
 def parse_as(kind: type[T], settings: dict[str, Any]) -> T:

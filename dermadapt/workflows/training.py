@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning import Callback, Trainer
-from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 
 from dermadapt.data.datamodule import DomainDataModule
 from dermadapt.model.adapter import DomainAdapter

@@ -41,6 +41,8 @@ class GridConfig:
         for name in ("targets", "methods", "seeds", "target_sizes"):
             if not getattr(self, name):
                 raise InputError(f"The benchmark's {name} is empty. List at least one.")
+        check_at_least(0, seeds=min(self.seeds))
+        check_at_least(1, target_sizes=min(1 if n is None else n for n in self.target_sizes))
         if self.criterion not in CRITERIA:
             raise InputError(f"criterion must be one of {some(CRITERIA, 9)}, not {self.criterion}.")
 

@@ -10,6 +10,7 @@ import pandas as pd
 
 from dermadapt.data.study import is_study_domain
 from dermadapt.data.tables import read_table
+from dermadapt.data.vocabulary import KNOWN
 from dermadapt.errors import InputError, some
 from dermadapt.workflows.grid.runs import FORMAT
 
@@ -77,16 +78,30 @@ def read_results(path: Path) -> pd.DataFrame:
     table = read_table(path, ["method"], [*_TEXT, *_NUMBERS]).cells
     if missing := [name for name in ("target", "auroc", "auprc") if name not in table]:
         raise InputError(f"{path} has no column {some(missing)}. Run the benchmark again.")
+    if not len(table):
+        raise InputError(f"{path} has no rows. Run the benchmark with --config.")
+    if len(stray := table[(table["method"] == "") | (table["target"] == "")]):
+        raise InputError(
+            f"Data row {stray.index[0] + 1} of {path} lacks a method or target. Remove or mend it."
+        )
     for name in set(_NUMBERS) & set(table):
+        cells = table[name].mask(table[name].str.lower().isin(KNOWN["blank_labels"]), "")
         try:
-            table[name] = pd.to_numeric(table[name].str.replace(",", "."))
+            table[name] = pd.to_numeric(cells.str.replace(",", "."))
         except ValueError as error:
             raise InputError(f"The column {name} of {path} must hold numbers: {error}") from error
     if "format" in table:
         _check_format(table["format"].max(), path)
     adapts = (~table["method"].isin(["Src", "SourceOnly"])).astype(int)
     defaults = {**_DEFAULTS, "adapts": adapts}
-    return table.assign(**{name: value for name, value in defaults.items() if name not in table})
+    table = table.assign(**{name: value for name, value in defaults.items() if name not in table})
+    table = table.drop_duplicates()
+    if len(twice := table[table.duplicated(["method", "target", *_DEFAULTS])]):
+        raise InputError(
+            f"Data row {twice.index[0] + 1} of {path} gives a run other scores than an earlier "
+            "row does. Keep one of them, or give its method another name."
+        )
+    return table.reset_index(drop=True)
 
 
 def _check_format(found: int, path: Path) -> None:
