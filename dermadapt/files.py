@@ -6,8 +6,9 @@ import json
 import math
 import os
 import re
+import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -84,8 +85,8 @@ def refuse_existing(paths: Iterable[Path], overwrite: bool) -> None:
 class ResultFolder:
     """A folder of files that belong together, and so appear together."""
 
-    def __init__(self, path: StrPath, names: Iterable[str], overwrite: bool) -> None:
-        self.path = Path(path).expanduser()
+    def __init__(self, path: StrPath, names: Sequence[str], overwrite: bool) -> None:
+        self.path, self._prefix = Path(path).expanduser(), f".{names[0]}."
         # Present only while files are moved in. What a kill then leaves is no result to protect.
         self._marker = self.path / ".incomplete"
         refuse_existing([self.path / name for name in names], overwrite or self._marker.exists())
@@ -94,7 +95,9 @@ class ResultFolder:
     def writing(self) -> Iterator[Path]:
         """Yield a scratch folder whose files are moved in once all have been written."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".", suffix=".part", dir=self.path) as scratch:
+        for left_by_a_kill in self.path.glob(f"{self._prefix}*.part"):
+            shutil.rmtree(left_by_a_kill, ignore_errors=True)
+        with TemporaryDirectory(".part", self._prefix, self.path) as scratch:
             yield Path(scratch)
             self._marker.touch()
             for file in sorted(Path(scratch).iterdir()):
