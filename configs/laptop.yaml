@@ -1,5 +1,6 @@
 # The study's grid on frozen features, so that only the neck, head and strategy train.
 source: domains/H.csv
+# MU is not a domain of the study, and `dermadapt domains` does not make it. Drop it, or use M.
 targets: [domains/HA.csv, domains/HLH.csv, domains/HLP.csv, domains/BLP.csv, domains/MU.csv]
 methods:
   [SourceOnly, DAN, JAN, DANN, ADDA, CDAN, BSP, AFN, MCC, BatchNormOnly, IWDAN, Neighbours]

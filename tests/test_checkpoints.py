@@ -12,6 +12,7 @@ from helpers import ROOT, TINY_FLAGS, fitted, table_of, tiny_data, tiny_model
 
 from dermadapt import DomainAdapter, InputError, benchmark
 from dermadapt.strategies import DANN
+from dermadapt.workflows.grid.results import Run, result_rows
 
 FIXTURES = ROOT / "tests/fixtures"
 
@@ -103,3 +104,10 @@ def test_results_of_format_1_still_make_their_report():
     stored.assign(format=2).to_csv("results.csv")
     with pytest.raises(InputError, match="Upgrade"):
         benchmark(out=".")
+
+
+def test_a_saved_run_of_format_1_still_gives_its_rows():
+    run = Run({"target": "target"}, FIXTURES / "format1_run.json")
+    rows = result_rows(run, run.outcome(), "source")
+    found = [(row["selection"], row["epoch"], row["auroc"]) for row in rows]
+    assert found == [("last", 2, 0.7872), ("label_free", 1, 0.8088), ("oracle", 1, 0.8088)]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -19,8 +20,8 @@ from dermadapt import DomainAdapter, DomainDataModule
 from dermadapt.strategies.combination import built_in
 
 
-def report(value):
-    print("\n" + json.dumps({"images_per_second": value}), file=sys.__stdout__, flush=True)
+def report(value, **more):
+    print("\n" + json.dumps({"images_per_second": value, **more}), file=sys.__stdout__, flush=True)
 
 
 class Throughput(Callback):
@@ -49,7 +50,34 @@ def fit(source, target, steps, strategy="DANN", warm_up=3):
 
 
 def strategies(source, target):
-    report({name: fit(source, target, 3, name, warm_up=2) for name in built_in()})
+    rounds = [{n: fit(source, target, 3, n, warm_up=2) for n in built_in()} for _ in range(2)]
+    report({name: max(rates[name] for rates in rounds) for name in built_in()})
+
+
+def private_megabytes(process):
+    """The anonymous memory of a process and its descendants, with shared pages counted once."""
+    own = re.search(r"Pss_Anon: +(\d+)", Path(f"/proc/{process}/smaps_rollup").read_text())
+    children = " ".join(f.read_text() for f in Path(f"/proc/{process}/task").glob("*/children"))
+    return int(own[1]) // 1024 + sum(map(private_megabytes, children.split()))
+
+
+class Feeding(Throughput):
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if batch_idx == trainer.max_steps - 1:
+            self.private = private_megabytes(os.getpid())
+
+    def on_train_end(self, trainer, module):
+        if trainer.is_global_zero:
+            seconds = np.diff(self.times[self.warm_up :]).mean()
+            report(self.images / seconds, private=self.private)
+
+
+def feed(table, workers, ranks):
+    """Train a network that costs next to nothing, so that what is left is the data's share."""
+    data = DomainDataModule(table, table, num_workers=int(workers))
+    model = DomainAdapter("BatchNormOnly", torch.nn.Conv2d(3, 8, 1, stride=32))
+    settings = {"limit_val_batches": 0, "enable_progress_bar": False, "accelerator": "cpu"}
+    Trainer(max_steps=300, devices=int(ranks), callbacks=[Feeding()], **settings).fit(model, data)
 
 
 def classify(checkpoint, folder):

@@ -9,6 +9,8 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -60,19 +62,25 @@ def timed(work, *arguments, **options):
 
 def photographs(count):
     """Distinct JPEGs of 12 megapixels, from real pictures with a sensor's noise added."""
-    folder, rng = Path(f"photographs-{count}"), np.random.default_rng(count)
+    folder = Path(f"photographs-{count}")
     if not folder.exists():
-        folder.mkdir()
-        noise = rng.integers(8, size=(3000, 4000, 3), dtype=np.uint8)
-        files = sorted((SHARED / "data/fullsize").iterdir())
-        for number, file in enumerate(files[:count]):
-            pixels = np.minimum(Image.open(file).resize((4000, 3000)), 247) + noise
-            Image.fromarray(pixels).save(folder / f"{number}.jpg", quality=92)
-        for number in range(len(files), count):
-            # Bytes after the end of the picture make it another file, to be decoded again.
-            picture = (folder / f"{number % len(files)}.jpg").read_bytes()
-            (folder / f"{number}.jpg").write_bytes(picture + str(number).encode())
+        # In another process, since a command's peak memory starts from this one's.
+        with ProcessPoolExecutor(1) as pool:
+            pool.submit(enlarge, folder, count).result()
     return folder
+
+
+def enlarge(folder, count):
+    folder.mkdir()
+    noise = np.random.default_rng(count).integers(8, size=(3000, 4000, 3), dtype=np.uint8)
+    files = sorted((SHARED / "data/fullsize").iterdir())
+    for number, file in enumerate(files[:count]):
+        pixels = np.minimum(Image.open(file).resize((4000, 3000)), 247) + noise
+        Image.fromarray(pixels).save(folder / f"{number}.jpg", quality=92)
+    for number in range(len(files), count):
+        # Bytes after the end of the picture make it another file, to be decoded again.
+        picture = (folder / f"{number % len(files)}.jpg").read_bytes()
+        (folder / f"{number}.jpg").write_bytes(picture + str(number).encode())
 
 
 def model(backbone="resnet50.tv_in1k"):
@@ -88,33 +96,39 @@ def model(backbone="resnet50.tv_in1k"):
     return next(Path(backbone).rglob("*.ckpt"))
 
 
-def training():
-    fit = [
-        "-m",
-        "dermadapt",
-        "fit",
-        *DATA,
-        "--model.strategy=DANN",
-        f"--trainer.max_steps={STEPS + 3}",
-    ]
-    fit += ["--trainer.callbacks=probes.Throughput", "--trainer.limit_val_batches=0"]
-    plain = [SHARED / "baseline/plain_loop.py", *PAIR, f"--steps={STEPS}"]
-    contenders = {
+def contenders(backbone, *, pretrained):
+    fit = ["-m", "dermadapt", "fit", *DATA, "--model.strategy=DANN"]
+    fit += [f"--model.backbone={backbone}", f"--model.pretrained={str(pretrained).lower()}"]
+    fit += [f"--trainer.max_steps={STEPS + 3}", "--trainer.limit_val_batches=0"]
+    fit += ["--trainer.callbacks=probes.Throughput"]
+    plain = [SHARED / "baseline/plain_loop.py", *PAIR, f"--steps={STEPS}", f"--backbone={backbone}"]
+    plain += [] if pretrained else ["--random-weights"]
+    found = {
         "the plain loop": plain,
-        "`dermadapt fit`": fit,
-        "the same from Python": [HERE / "probes.py", "fit", *PAIR, STEPS],
+        "`fit`": fit,
         "`fit` in float32": [*fit, "--trainer.precision=32-true"],
     }
     if shutil.which("nvidia-smi"):
-        contenders["`fit` in bf16-mixed"] = [*fit, "--trainer.precision=bf16-mixed"]
-        contenders["the plain loop, all workers"] = [*plain, f"--workers={os.cpu_count() // 2}"]
-    rounds = [{name: run(*arguments) for name, arguments in contenders.items()} for _ in range(2)]
-    speed = {
-        n: np.mean([measured(r[n][2])["images_per_second"] for r in rounds]) for n in contenders
-    }
+        found["`fit` in bf16-mixed"] = [*fit, "--trainer.precision=bf16-mixed"]
+        found["the plain loop, all workers"] = [*plain, f"--workers={os.cpu_count() // 2}"]
+    return found
+
+
+def race(work, commands, rounds):
+    runs = [{name: run(*arguments) for name, arguments in commands.items()} for _ in range(rounds)]
+    speed = {n: np.mean([measured(r[n][2])["images_per_second"] for r in runs]) for n in commands}
     for name, rate in speed.items():
         ratio = rate / speed["the plain loop"]
-        row(f"DANN, ResNet-50: {name}", f"{rate:.1f} images/s, {ratio:.2f}×", rounds[0][name][1])
+        row(f"{work}: {name}", f"{rate:.1f} images/s, {ratio:.2f}×", runs[0][name][1])
+
+
+def training():
+    from_python = {"a stock `Trainer`": [HERE / "probes.py", "fit", *PAIR, STEPS]}
+    race("DANN, ResNet-50", contenders("resnet50.tv_in1k", pretrained=True) | from_python, 2)
+
+
+def transformer():
+    race("DANN, ViT-S/16", contenders("vit_small_patch16_224", pretrained=False), 1)
 
 
 def strategies():
@@ -133,7 +147,7 @@ def classifying():
 
 def starting():
     for arguments in (["--help"], ["fti"], ["domains", "--help"]):
-        timed(f"`dermadapt {' '.join(arguments)}`", *arguments)
+        row(f"`dermadapt {' '.join(arguments)}`", f"{command(*arguments)[0]:.2f} s")
 
 
 def scaling():
@@ -141,18 +155,24 @@ def scaling():
     table["image"] = [str(DOMAINS / name) for name in table.image]
     for count in (460, 4600):
         table[:count].to_csv("some.csv", index=False)
-        _, memory, text = run(HERE / "probes.py", "prepare", "some.csv", cache=f"cache-{count}")
-        row(
-            f"preparing {count:,} images",
-            f"{count / measured(text)['images_per_second']:.2f} s",
-            memory,
-        )
+        probe = partial(run, HERE / "probes.py", cache=f"cache-{count}")
+        _, memory, text = probe("prepare", "some.csv")
+        seconds = count / measured(text)["images_per_second"]
+        row(f"preparing {count:,} images", f"{seconds:.2f} s", memory)
+        for workers, ranks in [(0, 1), (2, 1), (0, 2)]:
+            found = measured(probe("feed", "some.csv", workers, ranks)[2])
+            row(
+                f"feeding {count:,} images, with workers: {workers}, ranks: {ranks}",
+                f"{found['images_per_second']:,.0f} images/s a rank, {found['private']} MB private",
+            )
 
 
 def interfaces():
     vit, small = "vit_small_patch14_dinov2.lvd142m", SHARED / "data/fullsize"
     resnet = ["--ckpt_path", model()]
     timed("`predict`, ResNet-50, 32 images", "predict", *resnet, "--data.target", small)
+    large = ["--data.target", photographs(64), "--overwrite"]
+    timed("`predict`, ResNet-50, 64 of 12 megapixels", "predict", *resnet, *large, cache="other")
     timed("`test`, ResNet-50, 297 images", "test", *resnet, "--data.target", PAIR[1])
     timed(
         "`classify`, ViT-S, 64 of 12 megapixels",
@@ -166,6 +186,7 @@ def interfaces():
     timed("`adapt`, then to 64 of 12 megapixels", "adapt", PAIR[0], photographs(64), "--out=large")
     timed("`export`, `adapt`'s model", "export", "small/model.ckpt", "--out=adapt.onnx")
     timed("`shift`, 220 images to 297", "shift", *PAIR, "--out=shift")
+    timed("`shift`, then to 64 of 12 megapixels", "shift", PAIR[0], photographs(64), "--out=far")
     metadata = SHARED / "data/metadata"
     timed(
         "`domains`, 100 rows", "domains", metadata / "isic_export_2024.csv", "--clinic=M", "--out=m"
@@ -181,7 +202,7 @@ def interfaces():
 
 
 if __name__ == "__main__":
-    sections = [training, strategies, classifying, starting, scaling, interfaces]
+    sections = [training, transformer, strategies, classifying, starting, scaling, interfaces]
     print("| work | result | peak memory |\n|---|---|---|")
     with TemporaryDirectory() as scratch:
         os.chdir(scratch)
