@@ -131,7 +131,9 @@ def build_encoder(
         "trainable_blocks": trainable_blocks,
         "image_size": image_size,
     }
-    trial = torch.rand(2, 3, image_size, image_size, generator=torch.Generator().manual_seed(0))
+    # Two images for the user's own code, which may squeeze a batch of one away.
+    shape = (2 if None in recipe["backbones"] else 1, 3, image_size, image_size)
+    trial = torch.rand(shape, generator=torch.Generator().manual_seed(0))
     outputs = [_probe(branch, trial) for branch in branches]
     width = sum(_probe(top, output).shape[1] for top, output in zip(tops, outputs, strict=True))
     if trainable_blocks is None:

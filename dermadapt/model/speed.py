@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.nn.utils import fuse_conv_bn_eval
 from torch.overrides import TorchFunctionMode
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 @contextmanager
@@ -31,8 +31,9 @@ def keeping_memory() -> Iterator[None]:
     try:
         yield
     finally:
-        # glibc's default, and the most that its trim threshold grows to by itself.
+        # glibc's default. Its thresholds no longer grow by themselves, so set them to their most.
         libc.mallopt(_M_MMAP_MAX, 65536)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
         libc.malloc_trim(0)
 
@@ -82,10 +83,12 @@ def fold_batch_norm(model: nn.Module) -> None:
     for block in model.modules():
         if type(block) in (ResNet, BasicBlock, Bottleneck):
             for number in "123":
-                conv, norm = (
-                    getattr(block, f"conv{number}", None),
-                    getattr(block, f"bn{number}", None),
-                )
-                if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
-                    setattr(block, f"conv{number}", fuse_conv_bn_eval(conv, norm))
-                    setattr(block, f"bn{number}", nn.Identity())
+                _fold(block, f"conv{number}", f"bn{number}")
+            _fold(getattr(block, "downsample", None), "0", "1")
+
+
+def _fold(parent: nn.Module | None, conv_name: str, norm_name: str) -> None:
+    conv, norm = getattr(parent, conv_name, None), getattr(parent, norm_name, None)
+    if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+        setattr(parent, conv_name, fuse_conv_bn_eval(conv, norm))
+        setattr(parent, norm_name, nn.Identity())

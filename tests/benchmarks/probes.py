@@ -80,7 +80,7 @@ def feed(table, workers, ranks):
     Trainer(max_steps=300, devices=int(ranks), callbacks=[Feeding()], **settings).fit(model, data)
 
 
-def classify(checkpoint, folder):
+def classify(checkpoint, folder, whose):
     files = sorted(Path(folder).iterdir())
 
     def plain():
@@ -106,7 +106,14 @@ def classify(checkpoint, folder):
         work()
         return len(files) / (time.perf_counter() - started)
 
-    report(np.max([[rate(plain), rate(ours)] for _ in range(2)], axis=0).tolist())
+    report(max(rate(plain if whose == "plain" else ours) for _ in range(2)))
+
+
+def load(source, target):
+    loader = DomainDataModule(source, target, steps_per_epoch=200).train_dataloader()
+    started = time.perf_counter()
+    images = sum(len(batch.source.images) + len(batch.target.images) for batch in loader)
+    report(images / (time.perf_counter() - started))
 
 
 def prepare(table):

@@ -11,6 +11,7 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -60,27 +61,30 @@ def timed(work, *arguments, **options):
     row(work, f"{seconds:.2f} s", memory)
 
 
-def photographs(count):
-    """Distinct JPEGs of 12 megapixels, from real pictures with a sensor's noise added."""
-    folder = Path(f"photographs-{count}")
-    if not folder.exists():
-        # In another process, since a command's peak memory starts from this one's.
-        with ProcessPoolExecutor(1) as pool:
-            pool.submit(enlarge, folder, count).result()
+def repeated(originals, folder, count):
+    """Copies that each end in other bytes, after the picture, and so are each decoded again."""
+    files = sorted(originals.iterdir())
+    folder.mkdir(exist_ok=True)
+    for number, file in zip(range(count), cycle(files)):
+        (folder / f"{number}.jpg").write_bytes(file.read_bytes() + str(number).encode())
     return folder
 
 
-def enlarge(folder, count):
+def photographs(count):
+    """JPEGs of 12 megapixels, from real pictures with a sensor's noise added."""
+    if not Path("enlarged").exists():
+        # In another process, since a command's peak memory starts from this one's.
+        with ProcessPoolExecutor(1) as pool:
+            pool.submit(enlarge, Path("enlarged")).result()
+    return repeated(Path("enlarged"), Path(f"photographs-{count}"), count)
+
+
+def enlarge(folder):
     folder.mkdir()
-    noise = np.random.default_rng(count).integers(8, size=(3000, 4000, 3), dtype=np.uint8)
-    files = sorted((SHARED / "data/fullsize").iterdir())
-    for number, file in enumerate(files[:count]):
+    noise = np.random.default_rng(0).integers(8, size=(3000, 4000, 3), dtype=np.uint8)
+    for file in (SHARED / "data/fullsize").iterdir():
         pixels = np.minimum(Image.open(file).resize((4000, 3000)), 247) + noise
-        Image.fromarray(pixels).save(folder / f"{number}.jpg", quality=92)
-    for number in range(len(files), count):
-        # Bytes after the end of the picture make it another file, to be decoded again.
-        picture = (folder / f"{number % len(files)}.jpg").read_bytes()
-        (folder / f"{number}.jpg").write_bytes(picture + str(number).encode())
+        Image.fromarray(pixels).save(folder / file.name, quality=92)
 
 
 def model(backbone="resnet50.tv_in1k"):
@@ -138,16 +142,27 @@ def strategies():
 
 
 def classifying():
-    for name, folder in {"0.3 to 1": SHARED / "data/fullsize", "12": photographs(64)}.items():
-        _, memory, text = run(HERE / "probes.py", "classify", model(), folder)
-        plain, ours = measured(text)["images_per_second"]
-        work = f"`classify` against a plain loop, JPEGs of {name} megapixels"
-        row(work, f"{ours:.1f} images/s, {ours / plain:.2f}×", memory)
+    originals = SHARED / "data/fullsize"
+    folders = {
+        "32 JPEGs of 0.3 to 1 megapixel": originals,
+        "160 JPEGs of 0.3 to 1 megapixel": repeated(originals, Path("originals"), 160),
+        "64 JPEGs of 12 megapixels": photographs(64),
+    }
+    for name, folder in folders.items():
+        runs = [run(HERE / "probes.py", "classify", model(), folder, w) for w in ("plain", "ours")]
+        plain, ours = (measured(text)["images_per_second"] for _, _, text in runs)
+        work = f"`classify` against a plain loop, {name}"
+        row(work, f"{ours:.1f} images/s, {ours / plain:.2f}×", runs[1][1])
 
 
 def starting():
     for arguments in (["--help"], ["fti"], ["domains", "--help"]):
         row(f"`dermadapt {' '.join(arguments)}`", f"{command(*arguments)[0]:.2f} s")
+
+
+def loading():
+    rate = measured(run(HERE / "probes.py", "load", *PAIR)[2])["images_per_second"]
+    row("augmented batches from the cache, on one core", f"{rate:,.0f} images/s")
 
 
 def scaling():
@@ -202,7 +217,16 @@ def interfaces():
 
 
 if __name__ == "__main__":
-    sections = [training, transformer, strategies, classifying, starting, scaling, interfaces]
+    sections = [
+        training,
+        transformer,
+        strategies,
+        classifying,
+        starting,
+        loading,
+        scaling,
+        interfaces,
+    ]
     print("| work | result | peak memory |\n|---|---|---|")
     with TemporaryDirectory() as scratch:
         os.chdir(scratch)
