@@ -140,5 +140,5 @@ def _raise_missing(table: str, missing: list[str], found: list[str]) -> None:
     faults = {**dict.fromkeys(missing, "missing"), **find_faults(found)}
     raise InputError(
         f"{describe_faults(table, faults)} If the images are in another folder, "
-        "name it with --images (images= in Python)."
+        "name it with --images (images= in Python, and data.images in a benchmark)."
     )

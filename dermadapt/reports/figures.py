@@ -3,11 +3,13 @@
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
+from matplotlib.artist import setp
 from matplotlib.figure import Figure
 
 from dermadapt.reports.pages import BLUE, GREY, ORANGE
 
 _CHANGE = "change in AUPRC (%)"
+_LETTERS_ACROSS = 110
 
 
 def change_by_method(change: pd.DataFrame) -> Figure:
@@ -23,6 +25,8 @@ def change_by_method(change: pd.DataFrame) -> Figure:
         meanprops={"color": ORANGE, "linestyle": "-", "linewidth": 2},
         medianprops={"color": GREY},
     )
+    if len(change) * max(map(len, change.index)) > _LETTERS_ACROSS:
+        setp(axes.get_xticklabels(), rotation=30, ha="right", rotation_mode="anchor")
     axes.axhline(0, color="black", linewidth=0.8)
     axes.set(ylabel=_CHANGE)
     return figure
