@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
-from matplotlib.artist import setp
 from matplotlib.figure import Figure
 
 from dermadapt.reports.pages import BLUE, GREY, ORANGE
@@ -26,7 +25,8 @@ def change_by_method(change: pd.DataFrame) -> Figure:
         medianprops={"color": GREY},
     )
     if len(change) * max(map(len, change.index)) > _LETTERS_ACROSS:
-        setp(axes.get_xticklabels(), rotation=30, ha="right", rotation_mode="anchor")
+        for label in axes.get_xticklabels():
+            label.set(rotation=30, ha="right", rotation_mode="anchor")
     axes.axhline(0, color="black", linewidth=0.8)
     axes.set(ylabel=_CHANGE)
     return figure
