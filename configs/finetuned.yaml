@@ -8,8 +8,8 @@ seeds: [0, 1]
 model:
   backbone: resnet18.a1_in1k
 data:
-  image_size: 112
-  steps_per_epoch: 100
+  image_size: 96
+  steps_per_epoch: 50
   validation_share: 0.1
 trainer:
   max_epochs: 4
