@@ -137,6 +137,13 @@ def mark(digest: str) -> str:
     return digest[:16]
 
 
+def source_marks(sources: Sequence[Domain], classes: Classes, side: int) -> frozenset[str]:
+    """What lets a stored model recognise the sources' pictures."""
+    scans = [source.scan(side) for source in sources]
+    used = [rows["digest"][rows["label"].isin(classes.names)] for rows in scans]
+    return frozenset(mark(digest) for digests in used for digest in digests.tolist())
+
+
 def _scanned(
     domain: Domain, number: int, classes: Classes, side: int, is_source: bool
 ) -> pd.DataFrame:

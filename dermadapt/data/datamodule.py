@@ -25,7 +25,7 @@ from dermadapt.data.batches import (
     TrainingBatches,
     draw_chances,
 )
-from dermadapt.data.cohort import Cohort, Part, Split, build_cohort, mark
+from dermadapt.data.cohort import Cohort, Part, Split, build_cohort, source_marks
 from dermadapt.data.columns import Columns
 from dermadapt.data.domain import Domain, ImageFolders, read_domain
 from dermadapt.data.features import Extractor, Features
@@ -179,9 +179,7 @@ class DomainDataModule(LightningDataModule):
 
     def source_marks(self) -> frozenset[str]:
         """What lets a stored model recognise the source's pictures."""
-        scans = [source.scan(self.pixels.side) for source in self.sources]
-        used = [rows["digest"][rows["label"].isin(self.classes.names)] for rows in scans]
-        return frozenset(mark(digest) for digests in used for digest in digests.tolist())
+        return source_marks(self.sources, self.classes, self.pixels.side)
 
     def serve(self, needs: Needs) -> None:
         """Fit the loaders to a model, or refuse if the two disagree."""
