@@ -215,3 +215,10 @@ def test_published_tables_give_their_class_counts(name, label_of, counts):
         independent = Counter(map(label_of, csv.DictReader(file)))
     pair = ("1", "0") if "2020" in name else ("melanoma", "nevus")
     assert tuple(ours[c] for c in pair) == tuple(independent[c] for c in pair) == counts
+
+
+def test_every_reader_gives_patients():
+    write_images("in", ["a.jpg", "b.jpg"])
+    assert cells(read("image,patient_id\nin/a.jpg,P1\nin/b.jpg,NA\n"), "patient") == [["P1"], [""]]
+    assert cells(read_domain("in"), "patient") == [[""], [""]]
+    assert cells(read_domain([{"image": "in/a.jpg", "patient_id": 7}]), "patient") == [["7"]]

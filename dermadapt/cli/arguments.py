@@ -137,6 +137,6 @@ def _images(parser: ArgumentParser) -> None:
 def add_reading(parser: ArgumentParser) -> None:
     """The options that help to read a table."""
     _images(parser)
-    for role in ("image", "label", "lesion"):
+    for role in ("image", "label", "lesion", "patient"):
         names = f"--{role}_column", f"--{role}-column"
         parser.add_argument(*names, metavar="NAME", help=f"a table's {role} column")

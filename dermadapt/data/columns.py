@@ -22,6 +22,7 @@ class Columns:
     image: str | None = None
     label: str | None = None
     lesion: str | None = None
+    patient: str | None = None
 
     def candidates(self, role: str) -> list[str]:
         """The headers that can play a role, best first."""
@@ -50,14 +51,14 @@ def open_table(table: Path | pd.DataFrame, columns: Columns, extra: Collection[s
 
 
 def interpret(table: Table, columns: Columns) -> pd.DataFrame:
-    """The columns `image`, `label` and `lesion`, with empty text for what is not known."""
+    """The columns `image`, `label`, `lesion` and `patient`. What is not known is empty text."""
     cells = table.cells
-    lesion = _first_filled(cells, columns.candidates("lesion"))
+    ids = {role: _first_filled(cells, columns.candidates(role)) for role in ("lesion", "patient")}
     return pd.DataFrame(
         {
             "image": _first_filled(cells, columns.candidates("image")),
             "label": _labels(table, columns),
-            "lesion": lesion.mask(lesion.str.lower().isin(KNOWN["blank_labels"]), ""),
+            **{r: i.mask(i.str.lower().isin(KNOWN["blank_labels"]), "") for r, i in ids.items()},
         },
         dtype=object,
     )

@@ -71,6 +71,7 @@ class DomainDataModule(LightningDataModule):
         image_column: The column of image paths or ids, if it has an unusual name.
         label_column: The column of labels, likewise.
         lesion_column: The column of lesion ids, likewise.
+        patient_column: The column of patient ids, likewise.
         augment: Albumentations transforms that take the place of the study's crop and flip.
         balance: At 1, each class of the source is drawn equally often. At 0, each image is.
         validation_share: The share of the source's lesions that is held out.
@@ -103,6 +104,7 @@ class DomainDataModule(LightningDataModule):
         max_per_class: int | None = None,
         max_target: int | None = None,
         num_workers: int | None = None,
+        patient_column: str | None = None,
     ) -> None:
         super().__init__()
         check_at_least(0, balance=balance, seed=seed, fold=fold, num_workers=num_workers)
@@ -121,7 +123,8 @@ class DomainDataModule(LightningDataModule):
         self.extractor: Extractor | None = None
         self._source, self._target, self._image_size = source, target, image_size
         self._keep, self._positive = [classes] if isinstance(classes, str) else classes, positive
-        self._images, self._columns = images, Columns(image_column, label_column, lesion_column)
+        self._images = images
+        self._columns = Columns(image_column, label_column, lesion_column, patient_column)
 
     @cached_property
     def sources(self) -> list[Domain]:

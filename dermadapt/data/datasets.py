@@ -41,10 +41,11 @@ def dataset_rows(dataset: Any) -> pd.DataFrame:
                 "image": str(image if is_file else index),
                 "label": "" if label is None else class_name(label),
                 "lesion": str(item.get("lesion_id", "")),
+                "patient": str(item.get("patient_id", "")),
                 "path": os.path.abspath(image) if is_file else _store(_as_image(image, index)),
             }
         )
-    return pd.DataFrame(rows, columns=["image", "label", "lesion", "path"], dtype=object)
+    return pd.DataFrame(rows, columns=["image", "label", "lesion", "patient", "path"], dtype=object)
 
 
 def _as_image(image: Any, index: int) -> Image.Image:

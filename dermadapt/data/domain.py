@@ -24,8 +24,8 @@ class Domain:
 
     Attributes:
         name: A short name for messages and reports.
-        rows: The columns `image` (as the user spelled it), `path`, `label` and `lesion`. What is
-            not known is empty text.
+        rows: The columns `image` (as the user spelled it), `path`, `label`, `lesion` and
+            `patient`. What is not known is empty text.
         notes: What the reader left out or merged.
         header: The columns that the table had, if it was one.
         conflicts: Images that the table lists with different labels. Their label is left blank.
@@ -91,7 +91,8 @@ def _read(given: Any, images: list[Path], columns: Columns) -> Domain:
 def _file_rows(folder: Path, names: list[str]) -> pd.DataFrame:
     root = folder.resolve()
     rows = [(n, class_name(n.split("/")[0]) if "/" in n else "", "", str(root / n)) for n in names]
-    return pd.DataFrame(rows, columns=["image", "label", "lesion", "path"], dtype=object)
+    table = pd.DataFrame(rows, columns=["image", "label", "lesion", "path"], dtype=object)
+    return table.assign(patient=table["lesion"])
 
 
 def _from_folder(folder: Path, images: list[Path], columns: Columns) -> Domain:
@@ -126,7 +127,7 @@ def _from_table(
     conflicts: list[str] = []
     if repeated.any():
         notes.append(f"{counted(int(repeated.sum()), 'repeated row')} counted once.")
-        known = rows[["label", "lesion"]].where(rows != "").groupby(rows["path"])
+        known = rows[["label", "lesion", "patient"]].where(rows != "").groupby(rows["path"])
         clashing = known["label"].transform("nunique") > 1
         rows = rows.assign(**known.transform("first").fillna("").astype(object))
         rows.loc[clashing, "label"] = ""

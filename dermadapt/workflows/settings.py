@@ -30,6 +30,7 @@ class Settings:
     image_column: str | None = None
     label_column: str | None = None
     lesion_column: str | None = None
+    patient_column: str | None = None
     sensitivity: float = 0.95
     prevalence: float | None = None
     pretrained: bool | str = True
@@ -59,8 +60,9 @@ class Settings:
 
     def reading(self) -> dict[str, Any]:
         """The settings that are the DataModule's own."""
-        names = "seed classes positive images image_column label_column lesion_column image_size"
-        return {name: getattr(self, name) for name in names.split()}
+        names = ["seed", "classes", "positive", "images", "image_size"]
+        names += [f"{role}_column" for role in ("image", "label", "lesion", "patient")]
+        return {name: getattr(self, name) for name in names}
 
     def as_yaml(self) -> str:
         """The config that repeats the run from any folder."""
