@@ -3,14 +3,22 @@
 import hashlib
 import io
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
+from dermadapt.errors import InputError, missing_extra
+
 MAX_PIXELS = 100_000_000
-# Pillow's other readers include ones that start outside programs.
-_FORMATS = ["JPEG", "PNG", "TIFF", "BMP", "WEBP"]
+# EPS starts Ghostscript, and IPTC can wrap it. The rest are films, icons, or only recognised.
+_NOT_PHOTOGRAPHS = {
+    *("EPS", "IPTC", "FLI", "MPEG", "CUR", "ICNS", "ICO"),
+    *("BUFR", "GRIB", "HDF5", "WMF"),
+}
+_HEIF_SUFFIXES = (".heic", ".heif", ".hif")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _TOO_LARGE = f"over the limit of {MAX_PIXELS // 10**6} megapixels"
 
 
@@ -27,10 +35,46 @@ class Decoded(NamedTuple):
     reduced: bool
 
 
+@cache
+def image_suffixes() -> tuple[str, ...]:
+    """The lower-case suffixes of the picture formats that can be decoded.
+
+    >>> {".jpg", ".jfif", ".heic"} <= set(image_suffixes()) and ".eps" not in image_suffixes()
+    True
+    """
+    formats = {*_pillow_formats(), "MPO"}
+    known = [suffix for suffix, name in Image.registered_extensions().items() if name in formats]
+    return tuple(sorted({*known, *_HEIF_SUFFIXES}))
+
+
+@cache
+def _pillow_formats() -> tuple[str, ...]:
+    Image.init()
+    return tuple(name for name in Image.ID if name not in _NOT_PHOTOGRAPHS)
+
+
+def _open_any_format(path: str) -> Image.Image:
+    try:
+        return Image.open(path, formats=_pillow_formats())
+    except UnidentifiedImageError:
+        with open(path, "rb") as file:
+            start = file.read(12)
+        if start[4:8] != b"ftyp" or start[8:] not in _HEIF_BRANDS:
+            raise
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError as error:
+        raise missing_extra(f"Reading the HEIC image {path}", "heic") from error
+    # Not registered with Pillow, which would change what the user's own code can open.
+    return HeifImageFile(path)
+
+
 def open_image(path: str) -> Image.Image:
     """Read a file's header, refusing what is no image or too large before any pixel is decoded."""
     try:
-        image = Image.open(path, formats=_FORMATS)
+        image = _open_any_format(path)
+    except InputError:
+        raise
     except FileNotFoundError as error:
         raise UnreadableImageError("missing") from error
     except Image.DecompressionBombError as error:
