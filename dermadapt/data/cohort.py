@@ -18,12 +18,22 @@ from dermadapt.errors import InputError, counted, some
 
 @dataclass(frozen=True)
 class Part:
-    """Some images, as parallel arrays. `labels` is `None` where they must stay unseen."""
+    """Some images, as parallel arrays.
+
+    Attributes:
+        keys: Each image's name in the cache.
+        index: Its row in its domain.
+        domain: Which source it is from. Zero for the target.
+        groups: The set that no split may divide: a patient, or else a lesion with its copies.
+        lesions: Its lesion. Copies of a picture show one lesion.
+        labels: Class numbers, or `None` where they must stay unseen.
+    """
 
     keys: list[str]
     index: Rows
     domain: Rows
     groups: Rows
+    lesions: Rows
     labels: Rows | None
 
     def __len__(self) -> int:
@@ -38,14 +48,16 @@ class Part:
         """The images at these places."""
         labels = None if self.labels is None else self.labels[rows]
         keys = [self.keys[row] for row in rows]
-        return Part(keys, self.index[rows], self.domain[rows], self.groups[rows], labels)
+        index, domain = self.index[rows], self.domain[rows]
+        return Part(keys, index, domain, self.groups[rows], self.lesions[rows], labels)
 
     @classmethod
     def of(cls, rows: pd.DataFrame, labelled: bool) -> "Part":
         """Take the arrays from rows of a cohort's tables."""
-        index, domain, groups = (rows[c].to_numpy(np.int64) for c in ("row", "domain", "group"))
+        columns = "row", "domain", "group", "lesion_number"
+        index, domain, groups, lesions = (rows[c].to_numpy(np.int64) for c in columns)
         labels = rows["number"].to_numpy(np.int64) if labelled else None
-        return cls(list(rows["key"]), index, domain, groups, labels)
+        return cls(list(rows["key"]), index, domain, groups, lesions, labels)
 
 
 @dataclass(frozen=True)
@@ -99,8 +111,9 @@ def build_cohort(
     source, aim = (rows[rows["is_source"] == flag].copy() for flag in (True, False))
     aim["domain"] = 0
     # Equal lesion ids in two sources stay together even if by coincidence, which costs little.
-    source["group"] = group_images(list(source["identity"]), list(source["lesion"]))
-    aim["group"] = group_images(list(aim["identity"]), list(aim["lesion"]))
+    for table in (source, aim):
+        table["lesion_number"] = group_images(table["identity"], _lesion_ids(table))
+        table["group"] = group_images(table["lesion_number"], table["patient"])
     train, validation = _divide_source(source, classes, split)
 
     seen = _overlaps(aim, source) | aim["digest"].map(mark).isin(trained_on)
@@ -154,6 +167,13 @@ def _scanned(
         number=classes.number(classes.labels_of(domain)),
     )
     return rows[rows["number"] != UNLABELLED] if is_source else rows
+
+
+def _lesion_ids(rows: pd.DataFrame) -> "pd.Series[str]":
+    """Lesion ids, with the patient's added to one that several patients have."""
+    patients = rows["patient"].where(rows["patient"] != "").groupby(rows["lesion"])
+    restarts = (patients.transform("nunique") > 1) & (rows["lesion"] != "")
+    return rows["lesion"].mask(restarts, rows["patient"] + "\n" + rows["lesion"])
 
 
 def _shared_lesion(rows: pd.DataFrame) -> list[str]:
@@ -231,7 +251,7 @@ def _summary(
         "name": domain.name,
         "role": role,
         "images": len(rows),
-        "lesions": int(rows["group"].nunique()),
+        "lesions": int(rows["lesion_number"].nunique()),
         "classes": {name: int(counts[n]) for n, name in enumerate(classes.names) if n in counts},
         "notes": notes,
     }

@@ -1,28 +1,32 @@
-"""Divides images so that a lesion, or a picture under two names, stays on one side."""
-
-from collections.abc import Sequence
+"""Divides images so that a patient, a lesion or a picture's copies stay on one side."""
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 Rows = NDArray[np.int64]
 
 
-def group_images(identities: Sequence[str], lesions: Sequence[str]) -> Rows:
-    """Number the sets of images linked by equal pixels or by a lesion (empty if unknown).
+def group_images(pictures: ArrayLike, *ids: ArrayLike) -> Rows:
+    """Number the sets of images that are linked by their picture or by any id (empty if unknown).
 
-    The numbers follow the pictures' content, so the order of the rows has no effect on a split.
+    The numbers follow the order of `pictures`' values, so that of the rows has no effect on them.
     """
-    picture = np.unique(np.asarray(identities), return_inverse=True)[1]
-    lesion = np.unique(np.asarray(lesions), return_inverse=True)[1] + len(picture)
-    known = np.asarray(lesions) != ""
-    links = (np.ones(known.sum()), (picture[known], lesion[known]))
-    graph = coo_array(links, shape=(2 * len(picture),) * 2)
-    groups: Rows = connected_components(graph, directed=False)[1][picture].astype(np.int64)
-    return groups
+    picture = pd.factorize(np.asarray(pictures), sort=True)[0]
+    starts, ends = [picture[:0]], [picture[:0]]
+    for column in map(np.asarray, ids):
+        known = column != ""
+        starts.append(picture[known])
+        ends.append(pd.Series(picture[known]).groupby(column[known]).transform("first"))
+    return components(len(picture), np.concatenate(starts), np.concatenate(ends))[picture]
+
+
+def components(count: int, starts: Rows, ends: Rows) -> Rows:
+    """Number the connected sets of `count` nodes, in the order of their first nodes."""
+    graph = coo_array((np.ones(len(starts), bool), (starts, ends)), shape=(count, count))
+    return np.asarray(connected_components(graph, directed=False)[1], np.int64)
 
 
 def shuffled_ranks(groups: Rows, strata: Rows, seed: int) -> pd.DataFrame:
