@@ -1,6 +1,7 @@
 """Seeded albumentations for training, and the centre crop for scoring."""
 
 import os
+import random
 from importlib import import_module
 from typing import Any
 from unittest.mock import patch
@@ -55,7 +56,8 @@ class Augmenter:
         return Augmenter, (None, self.size), {"transform": self.transform}
 
     def __call__(self, image: NDArray[np.uint8], seed: int) -> NDArray[np.uint8]:
-        self.transform.set_random_seed(seed)
+        # Not `set_random_seed`, which starts every transform on the same random numbers.
+        self.transform.set_random_state(np.random.default_rng(seed), random.Random(seed))
         result = self.transform(image=image.copy())["image"]
         if not isinstance(result, np.ndarray) or result.dtype != np.uint8:
             raise InputError(
