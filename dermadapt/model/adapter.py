@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -15,9 +16,11 @@ from torch.optim import Optimizer
 from dermadapt.data.batches import Batch
 from dermadapt.data.cohort import describe
 from dermadapt.data.datamodule import DomainDataModule, Needs
+from dermadapt.data.plain import plain_arguments
 from dermadapt.errors import InputError, check_at_least
 from dermadapt.files import StrPath
 from dermadapt.model import checkpoint as checkpoints
+from dermadapt.model import resuming
 from dermadapt.model.backbones import Backbone
 from dermadapt.model.blueprint import Blueprint
 from dermadapt.model.network import Standardise
@@ -55,11 +58,12 @@ class DomainAdapter(Scoring):
             head, losses and all scoring stay in float32.
     """
 
+    @plain_arguments
     def __init__(
         self,
         strategy: Strategy | list[Strategy] | None = None,
         backbone: str | Backbone | list[Backbone | str] | nn.Module = "resnet50.tv_in1k",
-        pretrained: bool | str = True,
+        pretrained: bool | str | Path = True,
         trainable_blocks: int | None = None,
         views: Sequence[str] = ("plain",),
         neck: Neck | None = None,
@@ -80,6 +84,7 @@ class DomainAdapter(Scoring):
         self.optimization = Optimization(optimizer, lr, backbone_lr_scale, schedule)
         self.label_smoothing, self.cpu_bfloat16 = label_smoothing, cpu_bfloat16
         self._target_size: int | None = None
+        self._settings: dict[str, object] = {}
         self._phase = Phase()
         self._watch = LossWatch()
 
@@ -115,7 +120,7 @@ class DomainAdapter(Scoring):
             if self.is_built:
                 self._tell_data()
             return
-        data = self.data
+        data, self._settings = self.data, {}
         self._tell_data()
         self._say(describe(data.cohort.summary))
         with torch.random.fork_rng(devices=[]):
@@ -184,10 +189,12 @@ class DomainAdapter(Scoring):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._watch.check()
         checkpoint[checkpoints.KEY] = checkpoints.header(self.predictor)
+        checkpoint[resuming.SETTINGS_KEY] = self._settings
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self.trainer.state.fn == "fit":
-            checkpoints.check_resumable(checkpoint, self.predictor, self.state_dict())
+            resuming.check_same_layers(checkpoint, self.predictor, self.state_dict())
+            self._settings = checkpoint.get(resuming.SETTINGS_KEY, {})
             return
         self.predictor = checkpoints.restore_predictor(checkpoint, self.blueprint.own_modules())
         checkpoint["state_dict"] = self.state_dict()
@@ -204,6 +211,11 @@ class DomainAdapter(Scoring):
         optimizer, scheduler = self.optimization.build(
             network.backbone, [network.neck, network.head, self.strategies], self.timeline, fused
         )
+        current = resuming.training_settings(
+            self.strategies, optimizer, self.data, self.label_smoothing
+        )
+        resuming.check_same_settings(self._settings, current)
+        self._settings = current
         return {
             "optimizer": optimizer,
             "lr_scheduler": {"scheduler": scheduler, "interval": "step"},

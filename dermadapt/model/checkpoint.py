@@ -3,7 +3,7 @@
 import io
 import pickle
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import lightning
@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from dermadapt.data.labels import Classes
-from dermadapt.errors import InputError, some
+from dermadapt.data.plain import plain
+from dermadapt.errors import InputError
 from dermadapt.files import StrPath, existing, replacing
 from dermadapt.model.backbones import Backbone
 from dermadapt.model.encoder import build_encoder
@@ -27,7 +28,7 @@ _WEIGHTS = "predictor."
 
 def header(predictor: Predictor) -> dict[str, Any]:
     """What a checkpoint holds under `KEY`."""
-    return {"format": FORMAT, **predictor.describe()}
+    return {"format": FORMAT, **plain(predictor.describe())}
 
 
 def save_predictor(path: StrPath, predictor: Predictor) -> None:
@@ -121,27 +122,3 @@ def restore_predictor(checkpoint: dict[str, Any], own: Sequence[nn.Module] = ())
             "If it used your own backbone, pass the same one. If not, copy the file again."
         ) from error
     return predictor
-
-
-def check_resumable(
-    checkpoint: dict[str, Any], predictor: Predictor, state: Mapping[str, Any]
-) -> None:
-    """Refuse to resume a run whose classes, layers or strategies are not this run's."""
-    stored, current = stored_header(checkpoint), predictor.describe()
-    if "optimizer_states" not in checkpoint:
-        raise InputError("This checkpoint holds only a model, so it cannot be resumed. Omit it.")
-    for name in ("classes", "positive", "image_size", "backbones", "trainable_blocks", "views"):
-        if stored[name] != current[name]:
-            raise InputError(
-                f"The checkpoint was trained with {name} {stored[name]}, but this run has "
-                f"{current[name]}. Resume with the config and data that began the run."
-            )
-    shapes = [
-        {(key, tensor.shape) for key, tensor in weights.items() if key != "_extra_state"}
-        for weights in (checkpoint["state_dict"], state)
-    ]
-    if different := sorted({key for key, _ in shapes[0] ^ shapes[1]}):
-        raise InputError(
-            f"The checkpoint has another strategy or neck than this run ({some(different, 2)}). "
-            "Resume with the config that began the run."
-        )

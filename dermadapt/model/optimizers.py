@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import SGD, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
+from dermadapt.data.plain import plain
 from dermadapt.model.schedules import Timeline
 
 OptimizerFactory = Callable[[Iterable[Any]], Optimizer]
@@ -31,14 +32,28 @@ class Optimization:
         fast = [p for p in nn.ModuleList(fresh).parameters() if p.requires_grad]
         groups = [{"params": fast}, *([{"params": slow}] if slow else [])]
         optimizer = self.optimizer(groups) if self.optimizer else _study_sgd(groups, fused)
-        for group, scale in zip(optimizer.param_groups, (1, self.backbone_lr_scale), strict=False):
+        in_backbone = set(slow)
+        _split_groups(optimizer, in_backbone)
+        for group in optimizer.param_groups:
+            # A NumPy number here would make the checkpoint unsafe to load.
+            group.update({key: plain(value) for key, value in group.items() if key != "params"})
+            scale = 1 if in_backbone.isdisjoint(group["params"]) else self.backbone_lr_scale
             group["lr"] = scale * (group["lr"] if self.lr is None else self.lr)
 
         def factor(step: int) -> float:
             phase, progress, _ = timeline.at(step)
-            return phase.rate * self.schedule(progress)
+            return float(phase.rate * self.schedule(progress))
 
         return optimizer, LambdaLR(optimizer, factor)
+
+
+def _split_groups(optimizer: Optimizer, backbone: set[nn.Parameter]) -> None:
+    """Part the backbone from the fresh layers again, where the optimiser has regrouped them."""
+    for group in list(optimizer.param_groups):
+        slow = [p for p in group["params"] if p in backbone]
+        if 0 < len(slow) < len(group["params"]):
+            group["params"] = [p for p in group["params"] if p not in backbone]
+            optimizer.add_param_group({**group, "params": slow})
 
 
 def _study_sgd(groups: list[dict[str, Any]], fused: bool) -> SGD:

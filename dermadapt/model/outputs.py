@@ -1,6 +1,7 @@
 """Makes `Outputs` from batches, and joins them across batches and devices."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from operator import length_hint
 
 import numpy as np
 import torch
@@ -43,21 +44,50 @@ def outputs_of(
     with_features: bool = False,
 ) -> Outputs:
     """Score all of a loader, in evaluation mode."""
+    collector = Collector(length_hint(batches))
     with evaluating(predictor.network):
-        moved = (move_data_to_device(batch, predictor.scale.device) for batch in batches)
-        return gather([scored(predictor, batch, with_features) for batch in moved], trainer)
+        for batch in batches:
+            moved = move_data_to_device(batch, predictor.scale.device)
+            collector.add(scored(predictor, moved, with_features))
+    return collector.gather(trainer)
 
 
-def gather(batches: Sequence[Outputs], trainer: Trainer | None = None) -> Outputs:
-    """Every rank's batches as one, in order, with each image exactly once."""
-    joined = {}
-    for name in ("features", "logits", "index", "domain", "labels"):
-        if getattr(batches[0], name) is not None:
-            joined[name] = torch.cat([getattr(batch, name) for batch in batches])
-            if trainer is not None and trainer.world_size > 1:
-                joined[name] = trainer.strategy.all_gather(joined[name]).flatten(0, 1)
-    if not joined["logits"].isfinite().all():
-        raise DivergedError("The model's outputs are NaN or infinite. Lower the learning rate.")
-    images = (joined["domain"] * 2**32 + joined["index"]).cpu().numpy()
-    first = torch.from_numpy(np.sort(np.unique(images, return_index=True)[1]))
-    return Outputs(**{name: tensor[first] for name, tensor in joined.items()})
+class Collector:
+    """Copies batches into tensors that are allocated ahead, so that memory stays flat.
+
+    Small tensors kept from every batch would pin the large freed blocks between them.
+
+    Args:
+        batches: How many are expected. If more come, the room is doubled.
+    """
+
+    def __init__(self, batches: int = 0) -> None:
+        self._batches, self._rows = batches, 0
+        self._columns: dict[str, Tensor] = {}
+
+    def add(self, batch: Outputs) -> None:
+        """Append one batch."""
+        start, end = self._rows, self._rows + len(batch.logits)
+        for name in ("features", "logits", "index", "domain", "labels"):
+            if (values := getattr(batch, name)) is None:
+                continue
+            column = self._columns.get(name, values[:0])
+            if len(column) < end:
+                rows = max(end + start, self._batches * len(values))
+                self._columns[name] = values.new_empty(rows, *values.shape[1:])
+                self._columns[name][:start] = column[:start]
+            self._columns[name][start:end] = values
+        self._rows = end
+
+    def gather(self, trainer: Trainer | None = None) -> Outputs:
+        """Every rank's batches as one, in order, with each image exactly once."""
+        joined = {name: column[: self._rows] for name, column in self._columns.items()}
+        if trainer is not None and trainer.world_size > 1:
+            joined = {n: trainer.strategy.all_gather(x).flatten(0, 1) for n, x in joined.items()}
+        if not joined["logits"].isfinite().all():
+            raise DivergedError("The model's outputs are NaN or infinite. Lower the learning rate.")
+        images = (joined["domain"] * 2**32 + joined["index"]).cpu().numpy()
+        first = torch.from_numpy(np.sort(np.unique(images, return_index=True)[1]))
+        if len(first) < len(images):
+            joined = {name: tensor[first] for name, tensor in joined.items()}
+        return Outputs(**joined)

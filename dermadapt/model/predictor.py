@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from dermadapt.data.augment import centre_crop, stored_side
 from dermadapt.data.datamodule import DomainDataModule, Needs
 from dermadapt.data.labels import Classes
+from dermadapt.errors import InputError
 from dermadapt.model.encoder import Encoder, full_precision
 from dermadapt.model.network import Network
 from dermadapt.strategies import Neck
@@ -96,9 +97,18 @@ class Predictor(nn.Module):
 
     def logits(self, pixels: Tensor) -> Tensor:
         """Calibrated logits for `uint8` pixels, shape (n, 3, side, side)."""
+        self._check_shape(pixels)
         if self.prefix is None:
             return self.encode(centre_crop(pixels, self.image_size))[1]
         return self.encode(torch.stack([self.prefix(pixels, view) for view in self.views], 1))[1]
+
+    def _check_shape(self, pixels: Tensor) -> None:
+        shape = tuple(pixels.shape)
+        if shape[1:] not in [(3, side, side) for side in (self.side, self.image_size)]:
+            raise InputError(
+                f"The model takes pixels of shape (n, 3, {self.side}, {self.side}), not {shape}. "
+                f"Resize each whole picture to {self.side} pixels a side, or use classify."
+            )
 
     def decide(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The probabilities, and the number of the class that is called."""

@@ -12,7 +12,7 @@ from dermadapt.data.cohort import Part, describe
 from dermadapt.data.datamodule import DomainDataModule
 from dermadapt.errors import InputError
 from dermadapt.model.metrics import labelled_scores, validation_scores
-from dermadapt.model.outputs import gather, outputs_of, scored
+from dermadapt.model.outputs import Collector, outputs_of, scored
 from dermadapt.model.predictor import Predictor
 from dermadapt.model.support import share_buffers
 from dermadapt.progress import say
@@ -32,7 +32,7 @@ class Scoring(LightningModule):
     def __init__(self) -> None:
         super().__init__()
         self.predictions: pd.DataFrame | None = None
-        self._scored: dict[int, list[Outputs]] = defaultdict(list)
+        self._scored: dict[int, Collector] = defaultdict(Collector)
 
     @property
     def is_built(self) -> bool:
@@ -67,8 +67,8 @@ class Scoring(LightningModule):
         return scored(self.predictor, samples)
 
     def _collected(self, loader: int = 0) -> Outputs | None:
-        batches = self._scored.pop(loader, None)
-        return gather(batches, self.trainer) if batches else None
+        collector = self._scored.pop(loader, None)
+        return collector.gather(self.trainer) if collector else None
 
     def _log_scores(self, prefix: str, scores: dict[str, float]) -> None:
         # Every rank has the same values, so their maximum is exact.
@@ -80,7 +80,7 @@ class Scoring(LightningModule):
         share_buffers(self)
 
     def validation_step(self, batch: Samples, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._scored[dataloader_idx].append(self._encode(batch))
+        self._scored[dataloader_idx].add(self._encode(batch))
 
     def on_validation_epoch_end(self) -> None:
         found = {name: self._collected(n) for n, name in enumerate(self.data.validation_parts())}
@@ -92,7 +92,7 @@ class Scoring(LightningModule):
         self._say(describe(self.data.cohort.summary[-1:]))
 
     def test_step(self, batch: Samples) -> None:
-        self._scored[0].append(self._encode(batch))
+        self._scored[0].add(self._encode(batch))
 
     def on_test_epoch_end(self) -> None:
         outputs = self._collected()
@@ -106,7 +106,7 @@ class Scoring(LightningModule):
 
     def predict_step(self, batch: Samples) -> Tensor:
         """The batch's probabilities. Afterwards, `predictions` has the table of all images."""
-        self._scored[0].append(outputs := self._encode(batch))
+        self._scored[0].add(outputs := self._encode(batch))
         return outputs.logits.softmax(1)
 
     def on_predict_epoch_end(self) -> None:

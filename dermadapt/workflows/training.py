@@ -1,10 +1,13 @@
 """Runs the one training loop from inside a workflow, without logs, checkpoints or chatter."""
 
 import logging
+import os
+import signal
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 from lightning import Callback, Trainer
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
@@ -31,13 +34,27 @@ def train(
     **settings: Any,
 ) -> Trainer:
     """Fit a model, calling `advance` for each batch. `settings` go to the Trainer."""
-    with quietly():
+    # In a SLURM job with any other name, Lightning resumes whatever hpc_ckpt_*.ckpt it finds.
+    with quietly(), interruptible(), patch.dict(os.environ, SLURM_JOB_NAME="interactive"):
         counting = [] if advance is None else [_Counting(advance)]
         # One process, which Lightning must not take for a rank of the SLURM job that it runs in.
         settings = {**_BARE, "plugins": LightningEnvironment(), **settings}
         trainer = Trainer(**settings, callbacks=[*callbacks, *counting])
         trainer.fit(model, data)
     return trainer
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Let Ctrl-C through. Lightning turns it into an exit with status 1, and then ignores it."""
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except SystemExit as stop:
+        if not isinstance(stop.__context__, KeyboardInterrupt):
+            raise
+        signal.signal(signal.SIGINT, handler)
+        raise KeyboardInterrupt from None
 
 
 @contextmanager
