@@ -1,4 +1,4 @@
-"""Writing files so that a reader finds either the whole file or none of it."""
+"""Writing files whole or not at all, and never over an input or another command's result."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock, Timeout
 
 from dermadapt.errors import InputError
 
@@ -23,6 +25,8 @@ StrPath = str | os.PathLike[str]
 
 # Spreadsheets run a cell that starts with one of these, unless an apostrophe comes first.
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
+# What a command reads from a folder that it is given, besides the images.
+_READ_FROM_FOLDER = re.compile(r"metadata\.csv|.*\.safetensors", re.IGNORECASE)
 
 
 def existing(path: StrPath) -> Path:
@@ -70,39 +74,125 @@ def unescape_cell(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
-def refuse_existing(paths: Iterable[Path], overwrite: bool) -> None:
-    """Stop before any work if a result would be lost, or has nowhere to go."""
-    for path in paths:
-        if path.is_dir():
-            raise InputError(f"{path} is a folder. Give --out a file name.")
-        if path.exists() and not overwrite:
-            raise InputError(f"{path} exists. Choose another --out, or pass --overwrite.")
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        if not folder.is_dir() or not os.access(folder, os.W_OK):
-            raise InputError(f"{folder} is not a folder you can write to. Choose another --out.")
+@contextmanager
+def locked(lock_file: Path, wait: bool = True) -> Iterator[None]:
+    """Keep other commands out of the block. The system frees the lock if this one is killed."""
+    lock_file.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(lock_file)
+    try:
+        lock.acquire(blocking=wait)
+    except Timeout:
+        raise InputError(
+            f"Another command is writing to {lock_file.parent}. Wait, or choose another --out."
+        ) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows cannot delete an open file, and does so on release.
+            lock_file.unlink()
+        lock.release()
 
 
-class ResultFolder:
-    """A folder of files that belong together, and so appear together."""
+class _Destination:
+    """The files that a command will write, checked before its work and again after it."""
 
-    def __init__(self, path: StrPath, names: Sequence[str], overwrite: bool) -> None:
+    def __init__(self, files: Sequence[Path], overwrite: bool, inputs: object) -> None:
+        self._found = {file: _version(file) for file in files}
+        self.protect(inputs)
+        for file in files:
+            if file.exists() and not file.is_file():
+                kind = "a folder" if file.is_dir() else "not a regular file"
+                raise InputError(f"{file} is {kind}. Give --out a file name.")
+            if file.exists() and not overwrite:
+                raise InputError(f"{file} exists. Choose another --out, or pass --overwrite.")
+            folder = next(parent for parent in file.absolute().parents if parent.exists())
+            if not folder.is_dir() or not os.access(folder, os.W_OK):
+                raise InputError(
+                    f"{folder} is not a folder you can write to. Choose another --out."
+                )
+
+    def protect(self, inputs: object) -> None:
+        """Refuse to replace any of these paths, under whatever name or link it is reached."""
+        for file in filter(Path.exists, self._found):
+            if any(map(file.samefile, _input_files(inputs))):
+                raise InputError(f"{file} is an input of this command. Choose another --out.")
+
+    def _check_unchanged(self, scratch: Path, spare: Path) -> None:
+        if changed := [file for file, found in self._found.items() if _version(file) != found]:
+            scratch.replace(spare)
+            raise InputError(
+                f"Something else wrote {changed[0]} while this command ran, and it was kept. "
+                f"This command's result is at {spare}. Give each command its own --out."
+            )
+
+
+class ResultFile(_Destination):
+    """A command's one output file. It never replaces an input, or another command's result.
+
+    Args:
+        path: Where it goes.
+        overwrite: Whether a file that is there now may be replaced.
+        inputs: What the command reads: paths, in lists of any depth. Other values are ignored.
+    """
+
+    def __init__(self, path: StrPath, overwrite: bool, inputs: object = ()) -> None:
+        self.path = Path(path).expanduser()
+        super().__init__([self.path], overwrite, inputs)
+
+    @contextmanager
+    def writing(self) -> Iterator[Path]:
+        """Yield a scratch path that is moved into place once the block has succeeded."""
+        spare = self.path.with_stem(f"{self.path.stem}-{uuid.uuid4().hex[:6]}")
+        with locked(self.path.with_name(f".{self.path.name}.lock")), replacing(self.path) as new:
+            yield new
+            self._check_unchanged(new, spare)
+
+
+class ResultFolder(_Destination):
+    """Like `ResultFile`, for a folder of files that belong together, and so appear together."""
+
+    def __init__(
+        self, path: StrPath, names: Sequence[str], overwrite: bool, inputs: object = ()
+    ) -> None:
         self.path, self._prefix = Path(path).expanduser(), f".{names[0]}."
         # Present only while files are moved in. What a kill then leaves is no result to protect.
         self._marker = self.path / ".incomplete"
-        refuse_existing([self.path / name for name in names], overwrite or self._marker.exists())
+        super().__init__(
+            [self.path / name for name in names], overwrite or self._marker.exists(), inputs
+        )
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
         """Yield a scratch folder whose files are moved in once all have been written."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        for left_by_a_kill in self.path.glob(f"{self._prefix}*.part"):
-            shutil.rmtree(left_by_a_kill, ignore_errors=True)
-        with TemporaryDirectory(".part", self._prefix, self.path) as scratch:
-            yield Path(scratch)
-            self._marker.touch()
-            for file in sorted(Path(scratch).iterdir()):
-                file.replace(self.path / file.name)
-            self._marker.unlink()
+        with locked(self.path / ".writing.lock"):
+            for left_by_a_kill in self.path.glob(f"{self._prefix}*.part"):
+                shutil.rmtree(left_by_a_kill, ignore_errors=True)
+            with TemporaryDirectory(".part", self._prefix, self.path) as name:
+                yield (scratch := Path(name))
+                self._check_unchanged(scratch, self.path / f"result-{uuid.uuid4().hex[:6]}")
+                self._marker.touch()
+                for file in sorted(scratch.iterdir()):
+                    file.replace(self.path / file.name)
+                self._marker.unlink()
+
+
+def _version(file: Path) -> tuple[int, int, int] | None:
+    if not file.exists():
+        return None
+    found = file.stat()
+    return found.st_ino, found.st_size, found.st_mtime_ns
+
+
+def _input_files(inputs: object) -> Iterator[Path]:
+    if isinstance(inputs, list | tuple):
+        for one in inputs:
+            yield from _input_files(one)
+    elif isinstance(inputs, str | os.PathLike) and os.path.exists(os.path.expanduser(inputs)):
+        yield (path := Path(inputs).expanduser())
+        if path.is_dir():
+            yield from (
+                f for f in path.iterdir() if _READ_FROM_FOLDER.fullmatch(f.name) and f.exists()
+            )
 
 
 def _escape_cell(cell: Any) -> Any:
@@ -110,6 +200,8 @@ def _escape_cell(cell: Any) -> Any:
 
 
 def _without_nan(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
     if isinstance(value, dict):
         return {key: _without_nan(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -14,7 +14,7 @@ from dermadapt.cli.arguments import add_classes, add_reading
 from dermadapt.cli.terminal import show
 from dermadapt.data.datamodule import DomainDataModule
 from dermadapt.errors import InputError
-from dermadapt.files import refuse_existing, write_table
+from dermadapt.files import ResultFile, write_table
 from dermadapt.model.adapter import DomainAdapter
 from dermadapt.workflows.configs import ConfigParser, complete_training, explained, make_importable
 
@@ -68,7 +68,8 @@ class _Commands(LightningCLI):
         if config.ckpt_path is None:
             raise InputError(f"{self.subcommand} needs a trained model. Give it with --ckpt_path.")
         if self.subcommand == "predict":
-            refuse_existing([Path(config.out)], config.overwrite)
+            inputs = [config.ckpt_path, config.data.source, config.data.target]
+            self.result = ResultFile(config.out, config.overwrite, inputs)
 
     def instantiate_classes(self) -> None:
         with explained():
@@ -78,7 +79,7 @@ class _Commands(LightningCLI):
         if self.subcommand != "fit" and config["logger"] is None:
             config["logger"] = False
         if self.subcommand == "predict":
-            callbacks.append(_PredictionWriter(self.config["predict"].out))
+            callbacks.append(_PredictionWriter(self.result))
         given = (
             config["callbacks"] if isinstance(config["callbacks"], list) else [config["callbacks"]]
         )
@@ -104,10 +105,11 @@ class _Bar(RichProgressBar):
 
 
 class _PredictionWriter(Callback):
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, result: ResultFile) -> None:
+        self.result = result
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
-            write_table(self.path, pl_module.predictions)
-            show(f"Wrote {self.path}")
+            with self.result.writing() as scratch:
+                write_table(scratch, pl_module.predictions)
+            show(f"Wrote {self.result.path}")

@@ -13,6 +13,7 @@ import torch
 from dermadapt import __version__
 from dermadapt.data.cohort import Part, describe
 from dermadapt.data.datamodule import DomainDataModule, Needs
+from dermadapt.data.plain import plain_arguments
 from dermadapt.errors import InputError, some
 from dermadapt.evaluation.distances import domain_auroc, domain_scores
 from dermadapt.files import ResultFolder, StrPath, write_json, write_table, write_text
@@ -48,6 +49,7 @@ class Adaptation:
     metrics: dict[str, Any]
 
 
+@plain_arguments
 def adapt(
     source: Any = None,
     target: Any = None,
@@ -72,7 +74,7 @@ def adapt(
             `classes`, `positive`, `images`, `image_size` and column names.
     """
     chosen = Settings.gather(config, {"source": source, "target": target, **settings})
-    folder = ResultFolder(out, FILES, overwrite)
+    folder = ResultFolder(out, FILES, overwrite, chosen.inputs(config))
     data = read_data(chosen)
     with keeping_memory(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(chosen.seed)

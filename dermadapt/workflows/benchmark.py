@@ -9,7 +9,7 @@ import pandas as pd
 
 from dermadapt.data.datamodule import Needs
 from dermadapt.errors import InputError, counted
-from dermadapt.files import StrPath, refuse_existing, write_table
+from dermadapt.files import ResultFile, StrPath, write_table
 from dermadapt.model.speed import keeping_memory
 from dermadapt.model.support import best_device
 from dermadapt.progress import say, task
@@ -55,7 +55,7 @@ def benchmark(
         dry_run: Write nothing to it. Only count the runs left and estimate their time.
     """
     folder = Path(out).expanduser().absolute()
-    refuse_existing([folder / "results.csv"], overwrite=True)
+    ResultFile(folder / "results.csv", overwrite=True)
     if config is None:
         return _rebuild(folder)
     make_importable(Path.cwd())

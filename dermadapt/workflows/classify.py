@@ -1,14 +1,14 @@
 """Predictions for new images from a stored model."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from dermadapt.data.cohort import describe
 from dermadapt.data.datamodule import DomainDataModule, Needs
-from dermadapt.files import StrPath, refuse_existing, write_table
+from dermadapt.data.plain import plain_arguments
+from dermadapt.files import ResultFile, StrPath, write_table
 from dermadapt.model.checkpoint import load_predictor
 from dermadapt.model.outputs import outputs_of
 from dermadapt.model.speed import fold_batch_norm, keeping_memory
@@ -30,6 +30,7 @@ class Classification:
     scores: dict[str, Any] | None
 
 
+@plain_arguments
 def classify(
     model: StrPath,
     target: Any,
@@ -47,10 +48,12 @@ def classify(
         overwrite: Replace that file if it exists.
         **reading: `DomainDataModule`'s `images` and column names.
     """
-    refuse_existing([] if out is None else [Path(out)], overwrite)
+    result = None if out is None else ResultFile(out, overwrite, [model, target])
     data = DomainDataModule(target=target, batch_size=4, **reading)
     data.setup("predict")
     assert data.target is not None
+    if result is not None:
+        result.protect(list(data.target.rows["path"]))
     with keeping_memory():
         predictor = load_predictor(model).to(best_device())
         fold_batch_norm(predictor.network)
@@ -59,8 +62,9 @@ def classify(
         loader = data.predict_dataloader()
         logits = outputs_of(predictor, track(loader, "Classifying", len(loader))).logits.cpu()
     predictions = predictor.table(list(data.target.rows["image"]), logits)
-    if out is not None:
-        write_table(out, predictions)
+    if result is not None:
+        with result.writing() as scratch:
+            write_table(scratch, predictions)
     test = data.cohort.test
     assert test.labels is not None
     return Classification(predictions, assess(predictor, logits.numpy(), test.labels, test.groups))

@@ -9,7 +9,7 @@ import torch
 
 from dermadapt import __version__
 from dermadapt.errors import missing_extra
-from dermadapt.files import StrPath, refuse_existing, replacing
+from dermadapt.files import ResultFile, StrPath
 from dermadapt.model.checkpoint import load_predictor
 from dermadapt.model.predictor import Predictor
 from dermadapt.workflows.training import quietly
@@ -29,7 +29,7 @@ def export(model: StrPath, out: StrPath, *, overwrite: bool = False) -> Path:
     """
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise missing_extra("Exporting", "onnx")
-    refuse_existing([Path(out)], overwrite)
+    result = ResultFile(out, overwrite, model)
     predictor = load_predictor(model)
     example = torch.zeros(2, 3, predictor.side, predictor.side, dtype=torch.uint8)
     with quietly("torch.onnx", "onnxscript", "onnx_ir"), warnings.catch_warnings(action="ignore"):
@@ -45,9 +45,9 @@ def export(model: StrPath, out: StrPath, *, overwrite: bool = False) -> Path:
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, which would give away the user's paths.
     program.model.metadata_props.update(_metadata(predictor))
-    with replacing(out) as scratch:
+    with result.writing() as scratch:
         scratch.write_bytes(program.model_proto.SerializeToString())
-    return Path(out)
+    return result.path
 
 
 def _metadata(predictor: Predictor) -> dict[str, str]:

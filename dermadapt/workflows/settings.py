@@ -9,12 +9,13 @@ import yaml
 
 from dermadapt.data.folders import as_folders
 from dermadapt.errors import InputError, some
-from dermadapt.files import StrPath
+from dermadapt.files import StrPath, existing
 from dermadapt.model.backbones import Backbone
 from dermadapt.workflows.configs import parse_as, read_yaml
 from dermadapt.workflows.recipe import Recipe
 
 _IN_MEMORY = "(an object in memory: give it again)"
+_USAGE = "# Repeat this run with: dermadapt adapt --config config.yaml --out DIR"
 
 
 @dataclass
@@ -64,6 +65,11 @@ class Settings:
         names += [f"{role}_column" for role in ("image", "label", "lesion", "patient")]
         return {name: getattr(self, name) for name in names}
 
+    def inputs(self, config: StrPath | None) -> list[object]:
+        """What the result must not replace. The config of an earlier result is part of that."""
+        is_result = config and existing(config).read_bytes().startswith(_USAGE.encode())
+        return [self.source, self.target, self.pretrained, None if is_result else config]
+
     def as_yaml(self) -> str:
         """The config that repeats the run from any folder."""
         plain = asdict(replace(self, source=None, target=None))
@@ -71,8 +77,7 @@ class Settings:
         plain["images"] = _located(as_folders(self.images))
         if not isinstance(self.pretrained, bool):
             plain["pretrained"] = _located(self.pretrained)
-        usage = "# Repeat this run with: dermadapt adapt --config config.yaml --out DIR\n"
-        return usage + yaml.safe_dump(plain, sort_keys=False, default_flow_style=None)
+        return f"{_USAGE}\n" + yaml.safe_dump(plain, sort_keys=False, default_flow_style=None)
 
 
 def _located(given: Any) -> Any:
