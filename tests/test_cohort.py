@@ -1,14 +1,30 @@
 """Classes, splits and leaks."""
 
+import hashlib
+import re
 import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import SHARED, needs_shared, noise, table_of, tiny_data, write_images
+from helpers import (
+    SHARED,
+    TINY_ADAPT,
+    fitted,
+    needs_shared,
+    noise,
+    quiet_trainer,
+    table_of,
+    tiny_data,
+    tiny_model,
+    write_images,
+)
 from PIL import Image
 
-from dermadapt import InputError
+from dermadapt import DomainAdapter, InputError, Strategy, adapt, classify
+from dermadapt.data.cohort import describe
+from dermadapt.data.datamodule import Needs
+from dermadapt.data.labels import Classes
 
 
 def labelled(labels, folder="source", **columns):
@@ -68,22 +84,23 @@ def test_nested_folders_that_name_no_class_are_unlabelled(clinics):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_no_split_shares_a_lesion_or_a_picture(seed):
+def test_no_split_shares_a_patient_a_lesion_or_a_picture(seed):
     rng = np.random.default_rng(seed)
 
     def domain(folder):
         lesions = rng.integers(25, size=50)
         table = labelled(np.where(lesions < 8, "mel", "nv"), folder, lesion_id=lesions)
+        table["patient_id"] = lesions // 2
         pictures = np.arange(50)
         for copy, original in rng.permutation(50)[:8].reshape(4, 2):
             shutil.copy(table.image[original], table.image[copy])
-            pictures[copy] = original
+            pictures[copy], table.loc[copy, "label"] = original, table.label[original]
         return table.assign(picture=pictures)
 
     def apart(table, first, second):
         return all(
             set(table[column][first.index]).isdisjoint(table[column][second.index])
-            for column in ("lesion_id", "picture")
+            for column in ("patient_id", "lesion_id", "picture")
         )
 
     source, target = domain("source"), domain("new")
@@ -125,6 +142,129 @@ def test_limits_on_source_and_target(clinics):
     cohort = tiny_data(*clinics, max_per_class=10, max_target=7).cohort
     assert list(np.bincount([*cohort.train.labels, *cohort.validation.labels])) == [10, 10]
     assert (len(cohort.unlabelled), len(cohort.predict)) == (7, 61)
+    source, target = cohort.summary
+    assert source["classes"] == {"melanoma": 31, "nevus": 30}
+    assert source["used"] == {"melanoma": 10, "nevus": 10}
+    assert (target["images"], target["images_used"], sum(target["used"].values())) == (61, 7, 7)
+    said = " ".join(describe(cohort.summary))
+    assert "20 of 61 images used" in said and "7 of 61 images used" in said
+
+
+def test_lesions_are_counted_apart_from_patients_and_may_restart_for_each():
+    patients, lesions = np.divmod(np.arange(24) // 2, 3)
+    source = labelled(["mel", "mel", "nv", "nv"] * 6, patient_id=patients, lesion_id=lesions)
+    cohort = tiny_data(source, validation_share=0).cohort
+    assert cohort.summary[0]["lesions"] == len(set(cohort.train.lesions)) == 12
+    assert len(set(cohort.train.groups)) == 4
+
+
+def test_a_missing_id_joins_nothing():
+    ids = {"patient_id": [None] * 6 + ["p", None], "lesion_id": [None] * 6 + ["a", "a"]}
+    cohort = tiny_data(labelled(["mel", "nv"] * 4, **ids), validation_share=0).cohort
+    assert cohort.summary[0]["lesions"] == len(set(cohort.train.groups)) == 7
+
+
+def test_a_split_by_patient_that_empties_a_class_is_refused():
+    source = labelled(["mel", "bcc", "bcc", "bcc", "mel", "nv", "nv"], patient_id=list("aaaabbb"))
+    with pytest.raises(InputError, match=r"No image of \w+ is left.*other patients"):
+        _ = tiny_data(source).cohort
+
+
+@pytest.mark.parametrize(
+    ("ids", "folder", "labels"),
+    [
+        ({"patient_id": ["a", "b"], "lesion_id": ["9", "0"]}, "source", [-1, 1]),
+        ({"lesion_id": ["0", "9"]}, "source", [-1, 1]),
+        ({"patient_id": ["a", "b"], "lesion_id": ["9", "0"]}, "elsewhere", [0, 1]),
+        ({"patient_id": ["IP_0000004", "84210937"]}, "elsewhere", [-1, -1]),
+    ],
+)
+def test_patients_match_across_tables_where_their_ids_can_mean_the_same(ids, folder, labels):
+    patients = ["a", "c", "IP_0000004", "84210937"]
+    source = labelled(["mel", "nv"] * 2, patient_id=patients, lesion_id=0)
+    write_images(".", names := [f"{folder}/x.png", f"{folder}/y.png"])
+    target = pd.DataFrame({"image": names, "label": ["mel", "nv"], **ids})
+    assert list(tiny_data(source, target).cohort.test.labels) == labels
+
+
+def test_roboflow_copies_are_known_by_name():
+    def exported(folder, stems):
+        names = [f"{folder}/{stem}.rf.{n:032x}.jpg" for n, stem in enumerate(stems)]
+        write_images(".", names, seed=len(folder))
+        return names
+
+    names = exported("train", ["a_jpg", "a_jpg", "b_png", "ISIC_0000001_jpg", "d_jpg"])
+    write_images(".", plain := ["train/b.png", "new/ISIC_0000001.jpg", "new/d.jpg"], seed=77)
+    labels = ["mel", "mel", "nv", "nv", "mel", "nv"]
+    source = pd.DataFrame({"image": [*names, plain[0]], "label": labels})
+    target = pd.DataFrame({"image": [*exported("new", ["a_jpg", "e_jpg"]), *plain[1:]]})
+    cohort = tiny_data(source, target.assign(label="nv")).cohort
+    assert cohort.summary[0]["lesions"] == 4
+    assert list(cohort.test.labels) == [-1, 1, -1, 1]
+
+
+def test_a_picture_under_two_labels_neither_trains_nor_is_scored():
+    source, target = labelled(["mel", "nv"] * 3), labelled(["mel", "nv", "nv"], "new")
+    shutil.copy(source.image[0], source.image[1])
+    Image.open(target.image[0]).transpose(Image.Transpose.ROTATE_90).save(target.image[1])
+    data = tiny_data(source, target, validation_share=0)
+    assert sorted(data.cohort.train.index) == [2, 3, 4, 5]
+    assert list(data.cohort.test.labels) == [-1, -1, 1]
+    assert "labels that disagree, left out of training: (source/0.png, source/1" in notes(data)
+    with pytest.raises(InputError, match="Keep each picture under one label"):
+        _ = tiny_data(source[[True, True, False, True, False, True]]).cohort
+
+
+def test_a_strategy_sees_the_same_target_however_its_folders_are_arranged(clinics):
+    class Spy(Strategy):
+        def start_epoch(self, survey):
+            seen.append(survey.target().index.tolist())
+
+        def loss(self, source, target):
+            seen.append((target.index.tolist(), target.images.sum((1, 2, 3)).tolist()))
+            return target.features.square().mean()
+
+    seen, runs = [], []
+    for name, folder_of in enumerate([lambda n: n % 2, lambda n: n < 3, lambda n: 2]):
+        folders = [["melanoma", "nevus", "."][folder_of(n)] for n in range(10)]
+        write_images(f"t{name}", [f"{folder}/{n}.png" for n, folder in enumerate(folders)])
+        fitted(tiny_model(Spy()), tiny_data(clinics[0], f"t{name}"), max_epochs=1)
+        runs.append(seen.copy())
+        seen.clear()
+    assert runs[0] == runs[1] == runs[2] and sorted(runs[0][0]) == list(range(10))
+
+
+def test_a_stored_model_leaves_out_of_scores_what_adapt_does(clinics):
+    source = labelled(["mel", "nv"] * 6, patient_id=[f"Anna {n}" for n in range(12)])
+    source["lesion_id"] = [f"HAM_{n:07}" for n in range(12)]
+    noise(9, (400, 400)).save("source/large.jpg")
+    source.loc[0, "image"] = "source/large.jpg"
+    write_images(".", names := [f"source/new{n}.png" for n in range(10)])
+    target = pd.DataFrame({"image": names, "label": ["mel", "nv"] * 5})
+    target["patient_id"] = ["", "", "Anna 5", "", "", "Ben", "", "", "Ben", ""]
+    target["lesion_id"] = ["", "", "", "HAM_0000007", *[""] * 6]
+    Image.open("source/large.jpg").save(names[0])
+    Image.open(source.image[1]).transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(names[1])
+    shutil.copy(source.image[3], names[5])
+
+    result = adapt(source, target, "out", **TINY_ADAPT)
+    assert result.metrics["domains"][1]["classes"] == {"melanoma": 2, "nevus": 2}
+    shutil.move("source/large.jpg", "gone.jpg")
+    scores = classify("out/model.ckpt", target).scores
+    assert scores["images"] == result.metrics["target"]["images"] == 4
+    model, data = DomainAdapter.load_from_checkpoint("out/model.ckpt"), tiny_data(None, target)
+    quiet_trainer().test(model, data, verbose=False)
+    assert list(np.flatnonzero(data.cohort.test.labels >= 0)) == [4, 6, 7, 9]
+    assert all(re.fullmatch("(rings1:)?[0-9a-f]+", mark) for mark in model.predictor.trained_on)
+
+
+def test_digests_that_older_models_stored_still_match():
+    target = labelled(["mel", "nv"], "new")
+    picture = Image.open(target.image[0])
+    digest = hashlib.sha256(repr(picture.size).encode() + picture.tobytes()).hexdigest()
+    data = tiny_data(None, target)
+    data.serve(Needs(classes=Classes(("melanoma", "nevus"), None), trained_on={digest[:16]}))
+    assert list(data.cohort.test.labels) == [-1, 1]
 
 
 @needs_shared

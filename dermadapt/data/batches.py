@@ -23,7 +23,8 @@ class Samples(NamedTuple):
     Attributes:
         images: `uint8` pixels (n, 3, size, size), or a frozen prefix's outputs: (n, width) in
             training, and (n, views, width) otherwise.
-        index: Each image's row in its domain.
+        index: Each image's row in its domain. In training and validation, a target that is not a
+            table is numbered by content, since the order of its folders would reveal its labels.
         domain: Which source each image is from. Zero for the target.
         labels: Class numbers. `None` for the target, except in the test loader.
         second_view: The same images augmented again, if a strategy asked for it.
@@ -169,5 +170,6 @@ class ScoringBatches(torch.utils.data.Dataset[Samples]):
 
 def _gather(part: Part, rows: Rows, images: Tensor) -> Samples:
     labels = None if part.labels is None else torch.from_numpy(part.labels[rows])
-    index, domain = torch.from_numpy(part.index[rows]), torch.from_numpy(part.domain[rows])
-    return Samples(images, index, domain, labels)
+    index = part.index if part.anonymous_index is None else part.anonymous_index
+    domain = torch.from_numpy(part.domain[rows])
+    return Samples(images, torch.from_numpy(index[rows]), domain, labels)

@@ -1,19 +1,24 @@
 """Decides which images train, which validate and which are scored."""
 
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from dermadapt.data.domain import Domain
 from dermadapt.data.labels import UNLABELLED, Classes
-from dermadapt.data.pixels import identities
-from dermadapt.data.splits import Rows, first_images, group_images, held_out, shuffled_ranks
-from dermadapt.data.vocabulary import KNOWN
+from dermadapt.data.leaks import Overlap, marks_of, number_pictures, under_two_labels, with_groups
+from dermadapt.data.splits import Rows, first_images, held_out, shuffled_ranks
+from dermadapt.data.summary import summarise_source, summarise_target
 from dermadapt.errors import InputError, counted, some
+
+# Each fold and each model of a run asks for a domain's marks again.
+_marks: WeakKeyDictionary[Domain, dict[int, list[list[str]]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class Part:
         groups: The set that no split may divide: a patient, or else a lesion with its copies.
         lesions: Its lesion. Copies of a picture show one lesion.
         labels: Class numbers, or `None` where they must stay unseen.
+        anonymous_index: What batches carry in place of `index`, where rows would reveal labels.
     """
 
     keys: list[str]
@@ -35,6 +41,7 @@ class Part:
     groups: Rows
     lesions: Rows
     labels: Rows | None
+    anonymous_index: Rows | None = None
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -46,10 +53,8 @@ class Part:
 
     def take(self, rows: Rows) -> "Part":
         """The images at these places."""
-        labels = None if self.labels is None else self.labels[rows]
-        keys = [self.keys[row] for row in rows]
-        index, domain = self.index[rows], self.domain[rows]
-        return Part(keys, index, domain, self.groups[rows], self.lesions[rows], labels)
+        arrays = {name: x[rows] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+        return replace(self, keys=[self.keys[row] for row in rows], **arrays)
 
     @classmethod
     def of(cls, rows: pd.DataFrame, labelled: bool) -> "Part":
@@ -82,7 +87,8 @@ class Cohort:
         unlabelled: Target images to adapt to. No label has any say in them or in their order.
         test: Target images to score. Those that must not count are `UNLABELLED`.
         predict: Every target image, in the input's order.
-        summary: For each domain, what was read and what was left out.
+        summary: For each domain, the `classes` that were read, those `used` in training, and
+            `notes` on what was left out.
     """
 
     train: Part
@@ -101,31 +107,39 @@ def build_cohort(
     split: Split,
     trained_on: frozenset[str] = frozenset(),
 ) -> Cohort:
-    """Decode the images and assign them. `trained_on` holds a stored model's `marks`."""
+    """Decode the images and assign them. `trained_on` holds a stored model's `source_marks`."""
     domains = [*sources, *([] if target is None else [target])]
-    rows = pd.concat(
-        [_scanned(d, n, classes, side, n < len(sources)) for n, d in enumerate(domains)],
-        ignore_index=True,
-    )
-    rows["identity"] = identities(rows)
-    source, aim = (rows[rows["is_source"] == flag].copy() for flag in (True, False))
-    aim["domain"] = 0
-    # Equal lesion ids in two sources stay together even if by coincidence, which costs little.
-    for table in (source, aim):
-        table["lesion_number"] = group_images(table["identity"], _lesion_ids(table))
-        table["group"] = group_images(table["lesion_number"], table["patient"])
-    train, validation = _divide_source(source, classes, split)
+    rows = pd.concat([_scanned(d, n, classes, side) for n, d in enumerate(domains)])
+    rows = rows.reset_index(drop=True)
+    source = _grouped_source(rows[rows["domain"] < len(sources)])
+    aim = _grouped_target(rows[rows["domain"] == len(sources)])
+    used = _limit_source(source[~source["two_labels"]], classes, split.max_per_class)
+    train, validation = _divide_source(used, classes, split)
+    if sources:
+        _check_classes_train(train, used, classes)
 
-    seen = _overlaps(aim, source) | aim["digest"].map(mark).isin(trained_on)
-    aim.loc[seen, "number"] = UNLABELLED
-    unlabelled, test = _divide_target(aim, _overlaps(aim, validation), split)
-    summary = [_summary(d, source[source["domain"] == n], classes) for n, d in enumerate(sources)]
+    marks = trained_on | source_marks(sources, classes, side)
+    overlap = Overlap(aim, marks)
+    aim["in_source"] = overlap.among(marks)
+    aim.loc[aim["in_source"] | aim["two_labels"], "number"] = UNLABELLED
+    validates = overlap.among(_marks_at(sources, side, validation))
+    unlabelled, test = _divide_target(aim, validates, split)
+
+    summary = [
+        summarise_source(d, source[source["domain"] == n], used[used["domain"] == n], classes)
+        for n, d in enumerate(sources)
+    ]
+    adapting = Part.of(unlabelled, labelled=False)
     if target is not None:
-        summary.append(_summary(target, aim, classes, list(aim["image"][seen])))
+        summary.append(summarise_target(target, aim, unlabelled, classes, split.max_target))
+        if not target.header:
+            # Without a table, rows follow the folders, and so the labels.
+            places = aim.sort_values(["digest", "key"], kind="stable").index
+            adapting = replace(adapting, anonymous_index=places.get_indexer(unlabelled.index))
     return Cohort(
         Part.of(train, labelled=True),
         Part.of(validation, labelled=True),
-        Part.of(unlabelled, labelled=False),
+        adapting,
         Part.of(test, labelled=True),
         Part.of(aim, labelled=False),
         summary,
@@ -145,113 +159,96 @@ def describe(summary: Sequence[dict[str, Any]]) -> list[str]:
     return lines
 
 
-def mark(digest: str) -> str:
-    """The start of a picture's digest: enough for a stored model to know its source images."""
-    return digest[:16]
-
-
 def source_marks(sources: Sequence[Domain], classes: Classes, side: int) -> frozenset[str]:
-    """What lets a stored model recognise the sources' pictures."""
-    scans = [source.scan(side) for source in sources]
-    used = [rows["digest"][rows["label"].isin(classes.names)] for rows in scans]
-    return frozenset(mark(digest) for digests in used for digest in digests.tolist())
+    """Hashes by which a stored model recognises the sources' pictures, lesions and patients."""
+    marks: set[str] = set()
+    for source in sources:
+        used = np.flatnonzero(source.rows["label"].isin(classes.names))
+        marks.update(_marks_of_rows(source, side, used))
+    return frozenset(marks)
 
 
-def _scanned(
-    domain: Domain, number: int, classes: Classes, side: int, is_source: bool
-) -> pd.DataFrame:
-    rows = domain.scan(side).assign(
-        row=np.arange(len(domain)),
-        domain=number,
-        is_source=is_source,
-        number=classes.number(classes.labels_of(domain)),
-    )
-    return rows[rows["number"] != UNLABELLED] if is_source else rows
+def _marks_at(sources: Sequence[Domain], side: int, rows: pd.DataFrame) -> set[str]:
+    return {
+        mark
+        for number, source in enumerate(sources)
+        for mark in _marks_of_rows(source, side, rows["row"][rows["domain"] == number].to_numpy())
+    }
 
 
-def _lesion_ids(rows: pd.DataFrame) -> "pd.Series[str]":
-    """Lesion ids, with the patient's added to one that several patients have."""
-    patients = rows["patient"].where(rows["patient"] != "").groupby(rows["lesion"])
-    restarts = (patients.transform("nunique") > 1) & (rows["lesion"] != "")
-    return rows["lesion"].mask(restarts, rows["patient"] + "\n" + rows["lesion"])
+def _marks_of_rows(source: Domain, side: int, rows: Rows) -> Iterator[str]:
+    known = _marks.setdefault(source, {})
+    if side not in known:
+        known[side] = marks_of(source.scan(side))
+    return chain.from_iterable(known[side][row] for row in rows.tolist())
 
 
-def _shared_lesion(rows: pd.DataFrame) -> list[str]:
-    """Lesion ids as they compare across tables.
-
-    Two clinics may both call a lesion "1", so an id only matches one whose image is in the same
-    folder, unless an archive issued it.
-    """
-    archive = tuple(KNOWN["archive_lesion_prefixes"])
-    return [
-        lesion if not lesion or lesion.startswith(archive) else f"{os.path.dirname(path)}/{lesion}"
-        for lesion, path in zip(rows["lesion"], rows["path"], strict=True)
-    ]
+def _scanned(domain: Domain, number: int, classes: Classes, side: int) -> pd.DataFrame:
+    numbers = classes.number(classes.labels_of(domain))
+    return domain.scan(side).assign(row=np.arange(len(domain)), domain=number, number=numbers)
 
 
-def _overlaps(target: pd.DataFrame, source: pd.DataFrame) -> "pd.Series[bool]":
-    """Mark target images whose picture or lesion is among these source images."""
-    lesions = pd.Series(_shared_lesion(target), index=target.index, dtype=object)
-    same_lesion = lesions.isin(set(_shared_lesion(source)) - {""})
-    return same_lesion | target["identity"].isin(source["identity"])
+def _grouped_source(rows: pd.DataFrame) -> pd.DataFrame:
+    """The images of the classes, from all sources together."""
+    rows = rows.assign(picture=number_pictures(rows))
+    rows["two_labels"] = under_two_labels(rows["picture"], rows["label"].where(rows["label"] != ""))
+    # Equal ids in two sources stay together even if by coincidence, which costs little.
+    return with_groups(rows[rows["number"] != UNLABELLED])
+
+
+def _grouped_target(rows: pd.DataFrame) -> pd.DataFrame:
+    rows = rows.assign(domain=0, picture=number_pictures(rows))
+    labels = rows["number"].where(rows["number"] != UNLABELLED)
+    return with_groups(rows.assign(two_labels=under_two_labels(rows["picture"], labels)))
+
+
+def _strata(source: pd.DataFrame, classes: Classes) -> Rows:
+    return np.asarray(source["domain"] * len(classes.names) + source["number"], np.int64)
+
+
+def _limit_source(source: pd.DataFrame, classes: Classes, limit: int | None) -> pd.DataFrame:
+    """At most `limit` images of each class from each source, in order of content."""
+    source = source.sort_values(["domain", "digest"], kind="stable")
+    strata = _strata(source, classes)
+    # The same images under every seed, so that another seed finds their features cached.
+    ranks = shuffled_ranks(source["lesion_number"].to_numpy(), strata, seed=0)
+    return source[first_images(ranks, strata, limit)]
 
 
 def _divide_source(
     source: pd.DataFrame, classes: Classes, split: Split
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    source = source.sort_values(["domain", "identity"], kind="stable")
-    strata = (source["domain"] * len(classes.names) + source["number"]).to_numpy(np.int64)
-    if split.max_per_class is not None:
-        # The same images under every seed, so that another seed finds their features cached.
-        ranks = shuffled_ranks(source["group"].to_numpy(), strata, seed=0)
-        kept = first_images(ranks, strata, split.max_per_class)
-        source, strata = source[kept], strata[kept]
-    ranks = shuffled_ranks(source["group"].to_numpy(), strata, split.seed + 1)
+    ranks = shuffled_ranks(source["group"].to_numpy(), _strata(source, classes), split.seed + 1)
     held = held_out(ranks, split.validation_share, split.fold, split.folds)
-    trained = set(source["number"][~held])
-    if len(source) and (lost := [c for n, c in enumerate(classes.names) if n not in trained]):
-        raise InputError(
-            f"No image of {some(lost)} is left to train on, as all share a lesion with held-out "
-            "images. Check the lesion column, or add images."
-        )
     return source[~held], source[held]
 
 
+def _check_classes_train(train: pd.DataFrame, used: pd.DataFrame, classes: Classes) -> None:
+    def absent(rows: pd.DataFrame) -> list[str]:
+        present = set(rows["number"])
+        return [name for number, name in enumerate(classes.names) if number not in present]
+
+    if lost := absent(used):
+        raise InputError(
+            f"No image of {some(lost)} is left to train on, as each is a copy of a picture with "
+            "another label. Keep each picture under one label."
+        )
+    if lost := absent(train):
+        raise InputError(
+            f"No image of {some(lost)} is left to train on, as all share a patient or a lesion "
+            "with held-out images. Check the patient and lesion columns, or add images of that "
+            "class from other patients."
+        )
+
+
 def _divide_target(
-    target: pd.DataFrame, validates: "pd.Series[bool]", split: Split
+    target: pd.DataFrame, validates: NDArray[np.bool_], split: Split
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     # In order of content: in class folders, the order of the files would carry the labels.
-    ordered = target.sort_values(["identity", "key"], kind="stable")
+    ordered = target.assign(validates=validates).sort_values(["digest", "key"], kind="stable")
     strata = np.zeros(len(ordered), np.int64)
     ranks = shuffled_ranks(ordered["group"].to_numpy(), strata, split.seed)
     held = held_out(ranks, 0, split.fold, split.folds)
-    free = ~held & ~validates[ordered.index].to_numpy(bool)
+    free = ~held & ~ordered["validates"].to_numpy(bool)
     unlabelled = ordered[free][first_images(ranks[free], strata[free], split.max_target)]
     return unlabelled, target if split.fold is None else ordered[held].sort_index()
-
-
-def _summary(
-    domain: Domain, rows: pd.DataFrame, classes: Classes, in_source: list[str] | None = None
-) -> dict[str, Any]:
-    role = "source" if in_source is None else "target"
-    notes = [*domain.notes, *classes.left_out(domain, "training" if role == "source" else "scores")]
-    copies = rows[rows["identity"].duplicated(keep=False)].groupby("identity", sort=False)["image"]
-    if sets := [f"({some(list(names), 3)})" for _, names in copies]:
-        notes.append(
-            f"{counted(len(sets), 'picture')} under several names, each kept on one side of "
-            f"every split: {some(sets, 10)}."
-        )
-    if in_source:
-        notes.append(
-            f"{counted(len(in_source), 'image')} also in the source (the same pixels or lesion), "
-            f"predicted but left out of scores: {some(in_source)}."
-        )
-    counts = rows["number"].value_counts()
-    return {
-        "name": domain.name,
-        "role": role,
-        "images": len(rows),
-        "lesions": int(rows["lesion_number"].nunique()),
-        "classes": {name: int(counts[n]) for n, name in enumerate(classes.names) if n in counts},
-        "notes": notes,
-    }

@@ -1,14 +1,16 @@
 """Decodes an image file into the picture that a viewer shows, as 8-bit RGB."""
 
 import hashlib
-import io
-from contextlib import suppress
+import threading
+from contextlib import closing, nullcontext
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
+from dermadapt.data.colours import black_and_white, srgb_strips, to_8_bits, upright
+from dermadapt.data.copies import THUMBNAIL_SIDE, perceptual_hash
 from dermadapt.errors import InputError, missing_extra
 
 MAX_PIXELS = 100_000_000
@@ -19,7 +21,23 @@ _NOT_PHOTOGRAPHS = {
 }
 _HEIF_SUFFIXES = (".heic", ".heif", ".hif")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_OTHER_FILES = {
+    (128, b"DICM"): "a DICOM file",
+    (0, b"PK\3\4"): "a zip archive",
+    (0, b"\x1f\x8b"): "a gzip archive",
+    (0, b"%PDF"): "a PDF",
+    (0, b"%!PS"): "PostScript",
+    (0, b"\x93NUMPY"): "a NumPy array",
+    (0, b"\x89HDF"): "an HDF5 file",
+    (4, b"ftyp"): "a video or a camera's raw file",
+    (0, b"<"): "a web page or other markup",
+    (0, b"version https://git-lfs"): "a Git LFS pointer",
+}
 _TOO_LARGE = f"over the limit of {MAX_PIXELS // 10**6} megapixels"
+# Threads take turns at pictures above this size, so that memory holds one at a time.
+_LARGE_PIXELS = 16_000_000
+_large_picture = threading.Lock()
+_BILINEAR = Image.Resampling.BILINEAR
 
 
 class UnreadableImageError(ValueError):
@@ -27,12 +45,17 @@ class UnreadableImageError(ValueError):
 
 
 class Decoded(NamedTuple):
-    """A picture, and what is needed to recognise it under another name."""
+    """A picture, and what is needed to recognise it under another name.
+
+    Attributes:
+        image: The picture, squeezed into a square.
+        digest: A hash that only identical pixels share.
+        perceptual_hash: A hash that is similar for near copies.
+    """
 
     image: Image.Image
     digest: bytes
-    area: int
-    reduced: bool
+    perceptual_hash: str
 
 
 @cache
@@ -47,84 +70,129 @@ def image_suffixes() -> tuple[str, ...]:
     return tuple(sorted({*known, *_HEIF_SUFFIXES}))
 
 
+def decode_square(path: str, side: int) -> Decoded:
+    """Decode a file and squeeze the whole picture into a square, as every model expects.
+
+    A large JPEG is decoded at a smaller scale that keeps twice the side.
+    """
+    try:
+        image = _open(path)
+        if image is None:
+            with _large_picture:
+                return _squeeze(_read_deep_colour(path), side)
+        with closing(image):
+            _check_size(*image.size)
+            image.draft(None, (2 * side, 2 * side))
+            with _large_picture if image.width * image.height > _LARGE_PIXELS else nullcontext():
+                return _load_and_squeeze(image, path, side)
+    except (InputError, UnreadableImageError, MemoryError):
+        raise
+    except FileNotFoundError as error:
+        raise UnreadableImageError("missing") from error
+    except Image.DecompressionBombError as error:
+        raise UnreadableImageError(_TOO_LARGE) from error
+    except Exception as error:  # Each of Pillow's readers has its own errors for a damaged file.
+        cause = getattr(error, "strerror", None) or "truncated or damaged"
+        raise UnreadableImageError(cause) from error
+
+
+def as_rgb(image: Image.Image) -> Image.Image:
+    """Apply the rotation and colour profile, scale to 8 bits, and put white behind alpha."""
+    image = upright(image)
+    converted = Image.new("RGB", image.size)
+    for top, strip in srgb_strips(image):
+        converted.paste(strip, (0, top))
+    return converted
+
+
 @cache
 def _pillow_formats() -> tuple[str, ...]:
     Image.init()
     return tuple(name for name in Image.ID if name not in _NOT_PHOTOGRAPHS)
 
 
-def _open_any_format(path: str) -> Image.Image:
+def _open(path: str) -> ImageFile.ImageFile | None:
+    """Read a file's header. Gives `None` for a TIFF whose samples Pillow has no mode for."""
     try:
         return Image.open(path, formats=_pillow_formats())
     except UnidentifiedImageError:
         with open(path, "rb") as file:
-            start = file.read(12)
-        if start[4:8] != b"ftyp" or start[8:] not in _HEIF_BRANDS:
-            raise
+            start = file.read(256)
+    if start.startswith((b"II*\0", b"MM\0*")):
+        _check_tiff_size(path)
+        return None
+    if start[4:8] != b"ftyp" or start[8:12] not in _HEIF_BRANDS:
+        raise UnreadableImageError(_what_it_is(start))
     try:
         from pillow_heif import HeifImageFile
     except ImportError as error:
         raise missing_extra(f"Reading the HEIC image {path}", "heic") from error
     # Not registered with Pillow, which would change what the user's own code can open.
-    return HeifImageFile(path)
+    return HeifImageFile(path)  # type: ignore[no-untyped-call]
 
 
-def open_image(path: str) -> Image.Image:
-    """Read a file's header, refusing what is no image or too large before any pixel is decoded."""
-    try:
-        image = _open_any_format(path)
-    except InputError:
-        raise
-    except FileNotFoundError as error:
-        raise UnreadableImageError("missing") from error
-    except Image.DecompressionBombError as error:
-        raise UnreadableImageError(_TOO_LARGE) from error
-    except UnidentifiedImageError as error:
-        raise UnreadableImageError("empty or not an image") from error
-    except (OSError, ValueError) as error:
-        raise UnreadableImageError(getattr(error, "strerror", None) or "damaged") from error
-    if image.width * image.height > MAX_PIXELS:
-        image.close()
+def _what_it_is(start: bytes) -> str:
+    for (offset, signature), kind in _OTHER_FILES.items():
+        if start[offset:].lstrip().lower().startswith(signature.lower()):
+            return f"{kind}, not an image that can be read"
+    return "not an image" if start else "empty"
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
         raise UnreadableImageError(_TOO_LARGE)
-    return image
 
 
-def decode(path: str, at_least: int | None = None) -> Decoded:
-    """Decode a file. A large JPEG is decoded at a smaller scale that keeps `at_least` a side."""
-    with open_image(path) as opened:
-        full_size = opened.size
-        if at_least:
-            opened.draft(None, (at_least, at_least))
-        reduced = opened.size != full_size and opened.format in ("JPEG", "MPO")
-        try:
-            image = as_rgb(opened)
-        except (OSError, SyntaxError, ValueError) as error:
-            raise UnreadableImageError("truncated or damaged") from error
+def _check_tiff_size(path: str) -> None:
+    with open(path, "rb") as file:
+        tags = TiffImagePlugin.ImageFileDirectory_v2(file.read(8))
+        file.seek(tags.next or 0)
+        tags.load(file)
+    _check_size(tags[TiffImagePlugin.IMAGEWIDTH], tags[TiffImagePlugin.IMAGELENGTH])
+
+
+def _load_and_squeeze(image: ImageFile.ImageFile, path: str, side: int) -> Decoded:
+    has_16_bit_colour = image.mode in ("RGB", "RGBA") and any(";16" in str(t) for t in image.tile)
+    with closing(image):
+        image.load()
+        if isinstance(image, TiffImagePlugin.TiffImageFile):
+            # Pillow holds unsigned 32-bit samples as signed ones.
+            image.info["unsigned"] = image.tag_v2.get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0] == 1
+        # Pillow keeps only the upper 8 of 16 bits of colour, which 12-bit data barely reaches.
+        if (
+            has_16_bit_colour
+            and image.format in ("PNG", "TIFF")
+            and max(band[1] for band in np.array(image.getextrema())[:3]) < 64
+        ):
+            deep = _read_deep_colour(path)
+            deep.info = image.info
+            return _squeeze(deep, side)
+        return _squeeze(image, side)
+
+
+def _read_deep_colour(path: str) -> Image.Image:
+    """Read colour of more than 8 bits, which Pillow has no mode for."""
+    import cv2
+
+    samples = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
+    if samples is None:
+        raise UnreadableImageError("damaged, or a kind of TIFF to save again as 8-bit RGB")
+    strips = np.array_split(samples[..., 2::-1] if samples.ndim == 3 else samples, 64)
+    black, white = black_and_white(iter(strips))
+    return Image.fromarray(np.concatenate([to_8_bits(strip, black, white) for strip in strips]))
+
+
+def _squeeze(image: Image.Image, side: int) -> Decoded:
+    image = upright(image)
     digest = hashlib.sha256(repr(image.size).encode())
-    digest.update(image.tobytes())
-    return Decoded(image, digest.digest(), full_size[0] * full_size[1], reduced)
-
-
-def as_rgb(image: Image.Image) -> Image.Image:
-    """Apply the rotation and colour profile, scale 16 bits to 8, and put white behind alpha."""
-    profile = image.info.get("icc_profile")
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
-    if profile and image.mode in ("RGB", "CMYK"):
-        # Viewers ignore a profile that they cannot read.
-        with suppress(ImageCms.PyCMSError, OSError):
-            stated = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-            if "sRGB" not in ImageCms.getProfileDescription(stated):
-                srgb = ImageCms.createProfile("sRGB")
-                image = ImageCms.profileToProfile(image, stated, srgb, outputMode="RGB") or image
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def decode_square(path: str, side: int) -> Decoded:
-    """Decode a file and squeeze the whole picture into a square, as every model expects."""
-    decoded = decode(path, at_least=2 * side)
-    return decoded._replace(image=decoded.image.resize((side, side), Image.Resampling.BILINEAR))
+    # A large picture is narrowed strip by strip, so that memory never holds it twice.
+    is_large = image.width * image.height > _LARGE_PIXELS
+    colour = Image.new("RGB", (side if is_large else image.width, image.height))
+    grey = Image.new("F", (THUMBNAIL_SIDE, image.height))
+    for top, strip in srgb_strips(image):
+        digest.update(strip.tobytes())
+        for whole, part in ((colour, strip), (grey, strip.convert("F"))):
+            whole.paste(part.resize((whole.width, strip.height), _BILINEAR), (0, top))
+    thumbnail = np.asarray(grey.resize((THUMBNAIL_SIDE, THUMBNAIL_SIDE), _BILINEAR))
+    square = colour.resize((side, side), _BILINEAR)
+    return Decoded(square, digest.digest(), perceptual_hash(thumbnail))

@@ -1,8 +1,9 @@
-"""Decodes each image once, into the cache, and recognises identical pictures."""
+"""Decodes each image once, into the cache."""
 
 import hashlib
 import os
 import struct
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -12,14 +13,15 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dermadapt.cache import Shelf
-from dermadapt.data.decoding import UnreadableImageError, decode, decode_square
+from dermadapt.data.copies import HASH_LENGTH
+from dermadapt.data.decoding import UnreadableImageError, decode_square
 from dermadapt.errors import InputError, counted, some
 from dermadapt.progress import track
 
 T = TypeVar("T")
 
-# Before an entry's pixels: the picture's digest, its full area, and whether it was decoded small.
-_HEADER = struct.Struct("<32sQ?")
+# Before an entry's pixels: the picture's digest and its perceptual hash.
+_HEADER = struct.Struct(f"<32s{HASH_LENGTH}s")
 _CHUNK = 64
 
 
@@ -28,7 +30,8 @@ class Pixels:
 
     def __init__(self, side: int) -> None:
         self.side = side
-        self.shelf = Shelf(f"pixels-1-{side}")
+        # The number goes up whenever a file would decode differently, and renews features too.
+        self.shelf = Shelf(f"pixels-2-{side}")
 
     def __getitem__(self, key: str) -> NDArray[np.uint8]:
         """A read-only array of shape (side, side, 3)."""
@@ -36,45 +39,30 @@ class Pixels:
         return flat.reshape(self.side, self.side, 3)
 
     def scan(self, name: str, paths: Sequence[str]) -> pd.DataFrame:
-        """Cache what is not cached yet. Gives each file's `key`, `digest`, `area` and `reduced`."""
-        results = list(in_threads(self._record, paths, f"Reading {name}"))
+        """Cache what is new. Gives each file's `key`, `digest` and `perceptual_hash`."""
+        results = _for_each_file(self._record, paths, f"Reading {name}")
         faults = {p: str(r) for p, r in zip(paths, results, strict=True) if isinstance(r, str)}
         if faults:
             raise InputError(describe_faults(name, faults))
-        return pd.DataFrame(results, columns=["key", "digest", "area", "reduced"])
+        return pd.DataFrame(results, columns=["key", "digest", "perceptual_hash"], dtype=object)
 
-    def _record(self, path: str) -> tuple[str, str, int, bool] | str:
+    def _record(self, path: str) -> tuple[str, str, str] | str:
         try:
             key = file_key(path)
             entry = self.shelf.get(key) or self._add(key, path)
         except UnreadableImageError as fault:
             return str(fault)
-        digest, area, reduced = _HEADER.unpack_from(entry)
-        return key, digest.hex(), area, reduced
+        digest, perceptual_hash = _HEADER.unpack_from(entry)
+        return key, digest.hex(), perceptual_hash.rstrip(b"\0").decode()
 
     def _add(self, key: str, path: str) -> bytes:
         decoded = decode_square(path, self.side)
         if file_key(path) != key:
             raise UnreadableImageError("changed while it was read")
-        entry = _HEADER.pack(*decoded[1:]) + decoded.image.tobytes()
+        header = _HEADER.pack(decoded.digest, decoded.perceptual_hash.encode())
+        entry = header + decoded.image.tobytes()
         self.shelf[key] = entry
         return entry
-
-
-def identities(scanned: pd.DataFrame) -> list[str]:
-    """For each row of a scan with its `path`, text that only identical pictures share."""
-    digests = scanned["digest"].copy()
-    # A JPEG decoded at a smaller scale may still equal a lossless file of the same area.
-    unsure = scanned["reduced"] & scanned["area"].isin(scanned["area"][~scanned["reduced"]])
-    shelf, paths = Shelf("digests-1"), dict(zip(scanned["key"], scanned["path"], strict=True))
-
-    def full_digest(key: str) -> str:
-        if shelf.get(key) is None:
-            shelf[key] = decode(paths[key]).digest
-        return shelf[key].hex()
-
-    digests[unsure] = list(in_threads(full_digest, list(scanned["key"][unsure]), "Comparing"))
-    return list(digests)
 
 
 def find_faults(paths: Sequence[str]) -> dict[str, str]:
@@ -82,12 +70,12 @@ def find_faults(paths: Sequence[str]) -> dict[str, str]:
 
     def fault(path: str) -> str:
         try:
-            decode(path, at_least=1)
+            decode_square(path, 1)
         except UnreadableImageError as error:
             return str(error)
         return ""
 
-    found = zip(paths, in_threads(fault, paths, "Checking images"), strict=True)
+    found = zip(paths, _for_each_file(fault, paths, "Checking images"), strict=True)
     return {path: cause for path, cause in found if cause}
 
 
@@ -98,6 +86,13 @@ def describe_faults(name: str, faults: Mapping[str, str]) -> str:
         f"{counted(len(faults), 'image')} of {name} cannot be read: {some(named)}. "
         "Restore each, or leave it out."
     )
+
+
+def _for_each_file(read: Callable[[str], T], paths: Sequence[str], description: str) -> list[T]:
+    with warnings.catch_warnings():
+        # Pillow warns of odd tags and of sizes below our limit. Neither needs the user.
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+        return list(in_threads(read, paths, description))
 
 
 def in_threads(work: Callable[[str], T], items: Sequence[str], description: str) -> Iterator[T]:

@@ -14,7 +14,7 @@ def group_images(pictures: ArrayLike, *ids: ArrayLike) -> Rows:
 
     The numbers follow the order of `pictures`' values, so that of the rows has no effect on them.
     """
-    picture = pd.factorize(np.asarray(pictures), sort=True)[0]
+    picture: Rows = pd.factorize(np.asarray(pictures), sort=True)[0]
     starts, ends = [picture[:0]], [picture[:0]]
     for column in map(np.asarray, ids):
         known = column != ""

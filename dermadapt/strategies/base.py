@@ -19,7 +19,8 @@ class Outputs:
         logits: The head's output, shape (n, num_classes).
         images: The network's input: `uint8` pixels, or a frozen prefix's outputs. `None` in a
             survey.
-        index: Each image's row in its domain.
+        index: Each image's row in its domain. A target that is not a table is numbered by content,
+            since the order of its folders would reveal its labels.
         domain: Which source each image is from. Zero for the target.
         labels: Class numbers for the source, and `None` for the target.
         second_view: The target's images augmented again, if `uses_second_view` is set.

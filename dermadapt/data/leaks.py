@@ -1,0 +1,121 @@
+"""Finds the images that show the same picture, lesion or patient, within and across domains."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Set
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from dermadapt.data.copies import find_copies
+from dermadapt.data.splits import Rows, group_images
+from dermadapt.data.vocabulary import KNOWN
+
+# Roboflow names each augmented copy of NAME.jpg so, and adds the ending again at each export.
+_ROBOFLOW_ENDING = re.compile(r"(_[a-z]{3,4})?[._]rf[._][0-9a-f]{6,}.*", re.IGNORECASE)
+# Ids that no two clinics share by chance: an ISIC patient, a long number, a hash or a UUID.
+_UNIQUE_ID = re.compile(r"^ip_\d|[1-9]\d{6}|[1-9a-f][0-9a-f]{15}|[0-9a-f]{8}(-[0-9a-f]{4}){3}")
+
+
+def number_pictures(rows: pd.DataFrame) -> Rows:
+    """Number scanned rows so that identical pictures and near copies share a number."""
+    numbers = find_copies(rows["perceptual_hash"])
+    copies = [str(numbers.get(text, "")) for text in rows["perceptual_hash"]]
+    return group_images(rows["digest"], copies)
+
+
+def with_groups(rows: pd.DataFrame) -> pd.DataFrame:
+    """Add `lesion_number`, and the `group` that no split may divide, to rows with a `picture`."""
+    names, exported = _original_names(rows)
+    originals = {name for name, is_copy in zip(names, exported, strict=True) if is_copy}
+    copied = [name if name in originals else "" for name in names]
+    lesions = group_images(rows["picture"], copied, _lesion_ids(rows))
+    return rows.assign(lesion_number=lesions, group=group_images(lesions, rows["patient"]))
+
+
+def under_two_labels(pictures: "pd.Series[int]", labels: "pd.Series[object]") -> "pd.Series[bool]":
+    """Mark the rows whose picture also has another label. A missing label is NaN."""
+    return labels.notna() & (labels.groupby(pictures).transform("nunique") > 1)
+
+
+def marks_of(rows: pd.DataFrame) -> list[list[str]]:
+    """For each scanned row of one domain, the hashes by which another domain can recognise it."""
+    marks = [
+        [digest[:16], *filter(None, [near])]
+        for digest, near in zip(rows["digest"], rows["perceptual_hash"], strict=True)
+    ]
+    for row, name, is_weak in _names(rows):
+        marks[row].append(_hashed(name, is_weak))
+    return marks
+
+
+class Overlap:
+    """Compares a target with the `marks_of` a source, whether that is at hand or long gone.
+
+    Args:
+        target: The scanned rows of the target, with their `group`.
+        marks: Those of the whole source.
+    """
+
+    def __init__(self, target: pd.DataFrame, marks: Set[str]) -> None:
+        self.groups = target["group"].to_numpy()
+        self.copies = find_copies(target["perceptual_hash"], among=marks)
+        self.pictures = [self.copies.get(text, -1) for text in target["perceptual_hash"]]
+        self.sought = [(row, digest[:16]) for row, digest in enumerate(target["digest"])]
+        for row, name, is_weak in _names(target):
+            kinds = [False] if is_weak else [False, True]
+            self.sought += [(row, _hashed(name, kind)) for kind in kinds]
+
+    def among(self, marks: Set[str]) -> NDArray[np.bool_]:
+        """Mark the target images that these marks recognise, and the rest of their groups."""
+        found = np.isin(self.pictures, [self.copies[mark] for mark in marks if mark in self.copies])
+        found[[row for row, mark in self.sought if mark in marks]] = True
+        return np.isin(self.groups, self.groups[found])
+
+
+def _names(rows: pd.DataFrame) -> Iterator[tuple[int, str, bool]]:
+    """Each row's ids as they compare across domains, and whether each is weak.
+
+    Two weak ids never match. A lesion number is weak where its patient is known, since patients
+    then decide. So is the name of an archive's file, which only matches Roboflow's copies of it.
+    """
+    archives = tuple(prefix.lower() for prefix in KNOWN["archive_lesion_prefixes"])
+    for row, (name, is_copy) in enumerate(zip(*_original_names(rows), strict=True)):
+        if is_copy or name.startswith(archives):
+            yield row, f"file\n{name}", not is_copy
+    folders = [os.path.dirname(path) for path in rows["path"]]
+    real = {folder: os.path.realpath(folder) for folder in set(folders)}
+    # Paths on two Windows drives have no folder in common.
+    drives = {os.path.splitdrive(folder)[0] for folder in real.values()}
+    root = [os.path.commonpath(list(real.values()))] if len(drives) == 1 else []
+    has_patient = list(rows["patient"] != "")
+    for column in ("lesion", "patient"):
+        for row, name in enumerate(rows[column].str.lower()):
+            if name.startswith(archives) or _UNIQUE_ID.search(name):
+                yield row, f"{column}\n{name}", False
+            elif name:
+                # Two clinics may both call a lesion "1", so it only matches in the same folder.
+                for folder in {real[folders[row]], *root}:
+                    is_weak = column == "lesion" and has_patient[row]
+                    yield row, f"{column}\n{name}\n{folder}", is_weak
+
+
+def _hashed(name: str, is_weak: bool) -> str:
+    text = f"{name}\n{is_weak}".encode(errors="surrogatepass")
+    return hashlib.sha256(text).hexdigest()[:16]
+
+
+def _original_names(rows: pd.DataFrame) -> tuple[list[str], list[bool]]:
+    """Each file's name without its suffix or Roboflow's ending, and whether it had the latter."""
+    stems = [os.path.splitext(os.path.basename(path))[0].lower() for path in rows["path"]]
+    names = [_ROBOFLOW_ENDING.sub("", stem) if "rf" in stem else stem for stem in stems]
+    return names, [name != stem for name, stem in zip(names, stems, strict=True)]
+
+
+def _lesion_ids(rows: pd.DataFrame) -> "pd.Series[str]":
+    """Lesion ids, with the patient's added to one that several patients have."""
+    patients = rows["patient"].where(rows["patient"] != "").groupby(rows["lesion"])
+    restarts = (patients.transform("nunique") > 1) & (rows["lesion"] != "")
+    return rows["lesion"].mask(restarts, rows["patient"] + "\n" + rows["lesion"])
