@@ -14,10 +14,12 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from PIL import Image
 from torch import nn
 
-from dermadapt import DomainAdapter, DomainDataModule, InputError, Strategy
+from dermadapt import DomainAdapter, DomainDataModule, InputError, Neck, Strategy
+from dermadapt.data.augment import Augmenter
 from dermadapt.errors import DivergedError
 from dermadapt.model.schedules import constant
 from dermadapt.strategies import ADDA, BSP, DANN, IWDAN, MCC, Neighbours
+from dermadapt.workflows.training import train
 
 
 @pytest.mark.parametrize("settings", [{}, {"fold": 1, "classes": ["mel", "nv"], "max_target": 20}])
@@ -106,6 +108,73 @@ def test_a_warm_start_has_its_own_rate_and_the_optimiser_is_replaceable(clinics)
     fitted(model, tiny_data(*clinics), callbacks=[rates := Rates()], gradient_clip_val=1.0)
     assert isinstance(model.trainer.optimizers[0], torch.optim.AdamW)
     np.testing.assert_allclose([rate for rate, _ in rates.seen], [0.0002] * 2 + [0.002] * 6)
+
+
+def test_an_optimiser_that_regroups_keeps_the_backbone_slow(clinics):
+    def without_decay_on_biases(groups):
+        every = [p for group in groups for p in group["params"]]
+        biases = {"params": [p for p in every if p.ndim == 1], "weight_decay": 0}
+        return torch.optim.SGD(
+            [{"params": [p for p in every if p.ndim > 1]}, biases], 0.1, weight_decay=0.01
+        )
+
+    model = tiny_model(optimizer=without_decay_on_biases, schedule=constant, backbone_lr_scale=0.01)
+    groups = fitted(model, tiny_data(clinics[0]), max_epochs=1).trainer.optimizers[0].param_groups
+    found = {p: (group["lr"], group["weight_decay"]) for group in groups for p in group["params"]}
+    for name, parameter in model.named_parameters():
+        expected = 0.001 if "backbone" in name else 0.1, 0.01 * (parameter.ndim > 1)
+        assert found[parameter] == pytest.approx(expected), name
+
+
+def test_numpy_settings_give_a_checkpoint_that_loads(clinics):
+    model = tiny_model(
+        MCC(weight=np.float32(0.5)),
+        neck=Neck(np.int64(8)),
+        trainable_blocks=np.int64(1),
+        optimizer=partial(torch.optim.SGD, lr=np.float64(0.01), momentum=np.float64(0.5)),
+        schedule=np.cos,
+    )
+    data = tiny_data(*clinics, image_size=np.int64(32))
+    fitted(model, data, max_epochs=1).trainer.save_checkpoint("model.ckpt")
+    assert DomainAdapter.load_from_checkpoint("model.ckpt").predictor.neck.width == 8
+
+
+def test_a_checkpoint_resumes_only_as_the_run_that_wrote_it(clinics):
+    fitted(tiny_model(MCC()), tiny_data(*clinics), max_epochs=1).trainer.save_checkpoint("a.ckpt")
+    for model, data, cause in [
+        (tiny_model(), tiny_data(*clinics), "strategy"),
+        (tiny_model(MCC(temperature=1)), tiny_data(*clinics), "temperature"),
+        (tiny_model(MCC(), lr=0.5), tiny_data(*clinics), "lr"),
+        (tiny_model(MCC(), neck=Neck(dropout=0.5)), tiny_data(*clinics), "neck"),
+        (tiny_model(MCC()), tiny_data(*clinics[::-1]), "source"),
+    ]:
+        with pytest.raises(InputError, match=f"another {cause}"):
+            quiet_trainer(max_epochs=2).fit(model, data, ckpt_path="a.ckpt")
+
+
+def test_a_workflow_in_a_slurm_job_ignores_other_runs_checkpoints(clinics, monkeypatch):
+    expected = fitted(tiny_model(), tiny_data(clinics[0]), max_epochs=1).state_dict()
+    fitted(tiny_model(), tiny_data(clinics[1])).trainer.save_checkpoint("hpc_ckpt_1.ckpt")
+    monkeypatch.setenv("SLURM_NTASKS", "1")
+    train(model := tiny_model(), tiny_data(clinics[0]), max_epochs=1, accelerator="cpu")
+    assert not differing(model.state_dict(), expected)
+
+
+def test_images_of_another_size_are_refused(clinics):
+    model = fitted(tiny_model(), tiny_data(clinics[0]), max_epochs=1).eval()
+    assert model(torch.zeros(2, 3, 36, 36, dtype=torch.uint8)).shape == (2, 2)
+    for shape in [(2, 3, 16, 16), (2, 3, 64, 64), (2, 3, 48, 36), (2, 36, 36, 3), (3, 36, 36)]:
+        with pytest.raises(InputError, match=r"\(n, 3, 36, 36\)"):
+            model(torch.zeros(shape, dtype=torch.uint8))
+
+
+def test_whether_a_crop_is_flipped_says_nothing_of_its_size():
+    ramp = np.broadcast_to(np.arange(0, 252, 7, dtype=np.uint8)[:, None], (36, 36, 3))
+    augment = Augmenter(None, 32)
+    spans = np.array(
+        [np.diff(augment(ramp, seed)[0, [0, -1], 0].astype(int))[0] for seed in range(600)]
+    )
+    assert -spans[spans < 0].mean() == pytest.approx(spans[spans > 0].mean(), rel=0.08)
 
 
 def test_a_run_needs_a_length(clinics):

@@ -22,7 +22,7 @@ from dermadapt.files import StrPath
 from dermadapt.model import checkpoint as checkpoints
 from dermadapt.model import resuming
 from dermadapt.model.backbones import Backbone
-from dermadapt.model.blueprint import Blueprint
+from dermadapt.model.blueprint import DEFAULT_BACKBONE, Blueprint
 from dermadapt.model.network import Standardise
 from dermadapt.model.optimizers import Optimization
 from dermadapt.model.outputs import as_outputs, joint_pass
@@ -62,7 +62,7 @@ class DomainAdapter(Scoring):
     def __init__(
         self,
         strategy: Strategy | list[Strategy] | None = None,
-        backbone: str | Backbone | list[Backbone | str] | nn.Module = "resnet50.tv_in1k",
+        backbone: str | Backbone | list[Backbone | str] | nn.Module = DEFAULT_BACKBONE,
         pretrained: bool | str | Path = True,
         trainable_blocks: int | None = None,
         views: Sequence[str] = ("plain",),
@@ -79,7 +79,8 @@ class DomainAdapter(Scoring):
         if not 0 <= label_smoothing < 1:
             raise InputError(f"label_smoothing must be in [0, 1), not {label_smoothing}.")
         self.strategies = Combination(strategy)
-        neck = neck or self.strategies.neck()
+        self._default_neck = Neck() if neck else self.strategies.neck()
+        neck = neck or self._default_neck
         self.blueprint = Blueprint.of(backbone, pretrained, trainable_blocks, views, neck)
         self.optimization = Optimization(optimizer, lr, backbone_lr_scale, schedule)
         self.label_smoothing, self.cpu_bfloat16 = label_smoothing, cpu_bfloat16
@@ -99,6 +100,7 @@ class DomainAdapter(Scoring):
         settings.pop("weights_only", None)  # Lightning's own argument. Here it always holds.
         model = cls(**settings)
         model.predictor = checkpoints.load_predictor(checkpoint_path, model.blueprint.own_modules())
+        model.blueprint.check_agrees(model.predictor, model._default_neck)
         return model.to(map_location or "cpu").eval()
 
     @property
@@ -197,6 +199,7 @@ class DomainAdapter(Scoring):
             self._settings = checkpoint.get(resuming.SETTINGS_KEY, {})
             return
         self.predictor = checkpoints.restore_predictor(checkpoint, self.blueprint.own_modules())
+        self.blueprint.check_agrees(self.predictor, self._default_neck)
         checkpoint["state_dict"] = self.state_dict()
         self._tell_data()
 
@@ -212,8 +215,8 @@ class DomainAdapter(Scoring):
             network.backbone, [network.neck, network.head, self.strategies], self.timeline, fused
         )
         current = resuming.training_settings(
-            self.strategies, optimizer, self.data, self.label_smoothing
-        )
+            self.strategies, self.optimization, optimizer, self.data
+        ) | {"model.label_smoothing": self.label_smoothing}
         resuming.check_same_settings(self._settings, current)
         self._settings = current
         return {
@@ -223,13 +226,19 @@ class DomainAdapter(Scoring):
 
     # Training
 
-    def on_fit_start(self) -> None:
-        self.predictor.network.trains_in_bfloat16 = (
+    def uses_bfloat16(self, device: torch.device, precision: str) -> bool:
+        """Whether `cpu_bfloat16` takes effect on this machine."""
+        return (
             self.cpu_bfloat16
-            and (self.device.type, self.trainer.precision) == ("cpu", "32-true")
+            and (device.type, precision) == ("cpu", "32-true")
             and self.blueprint.trainable_blocks != 0
             and not self.blueprint.own_modules()
             and has_bfloat16_units()
+        )
+
+    def on_fit_start(self) -> None:
+        self.predictor.network.trains_in_bfloat16 = self.uses_bfloat16(
+            self.device, self.trainer.precision
         )
         if self.predictor.network.trains_in_bfloat16:
             self._say(["The backbone trains in bfloat16. For float32, set cpu_bfloat16 to false."])

@@ -3,7 +3,6 @@
 import difflib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import timm
@@ -11,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from dermadapt.errors import InputError, some
+from dermadapt.files import StrPath
 from dermadapt.model.views import check_views
+from dermadapt.model.weights import create_from_file, create_from_hub, weights_file
 
 
 def centre_pool(maps: Tensor) -> Tensor:
@@ -50,7 +51,7 @@ class Backbone:
             raise InputError(f"pools must be some of {some(POOLS)}, not [{some(self.pools)}].")
 
 
-def create_timm(name: str, pretrained: bool | str, image_size: int) -> nn.Module:
+def create_timm(name: str, pretrained: bool | StrPath, image_size: int) -> nn.Module:
     """A timm model without its classifier. `pretrained` may name a file, or a folder of them."""
     options: dict[str, Any] = {"num_classes": 0}
     try:
@@ -61,41 +62,61 @@ def create_timm(name: str, pretrained: bool | str, image_size: int) -> nn.Module
         raise InputError(f"timm has no backbone {name!r}. {hint}") from error
     if config is not None and config.fixed_input_size:
         options["img_size"] = image_size
-    if isinstance(pretrained, str):
-        file = Path(pretrained).expanduser()
-        file = file / f"{name}.safetensors" if file.is_dir() else file
-        if not file.is_file():
-            raise InputError(f"The weights file {file} does not exist. Check the path.")
-        options["pretrained_cfg_overlay"] = {"file": str(file), "custom_load": False}
-    try:
-        model: nn.Module = timm.create_model(name, pretrained=bool(pretrained), **options)
-    except Exception as error:
-        # The hub client, safetensors and torch each raise their own kinds.
-        if not pretrained:
-            raise
-        raise InputError(_no_weights(name, pretrained, error)) from error
+    if not isinstance(pretrained, bool):
+        return create_from_file(name, weights_file(name, pretrained), **options)
+    if pretrained:
+        return create_from_hub(name, config, **options)
+    model: nn.Module = timm.create_model(name, **options)
     return model
 
 
-def _no_weights(name: str, pretrained: bool | str, error: Exception) -> str:
-    if isinstance(pretrained, str):
-        return f"{pretrained} does not hold weights for {name}: {str(error)[:200]}"
-    return (
-        f"The weights of {name} are not cached and could not be downloaded "
-        f"({type(error).__name__}): is there a network? On a machine that has one, save "
-        f"https://huggingface.co/timm/{name}/resolve/main/model.safetensors as "
-        f"FOLDER/{name}.safetensors, and pass --pretrained FOLDER (--model.pretrained for fit)."
-    )
+class GlobalPool(nn.Module):
+    """Averages feature maps over their height and width. Vectors pass through."""
+
+    def __init__(self, channels_last: bool = False) -> None:
+        super().__init__()
+        self.axes = (1, 2) if channels_last else (2, 3)
+
+    def forward(self, output: Tensor) -> Tensor:
+        if not isinstance(output, Tensor) or output.ndim not in (2, 4):
+            raise InputError(
+                "A backbone must return one tensor: (n, width), (n, width, h, w) "
+                "or (n, h, w, width)."
+            )
+        return output.mean(self.axes) if output.ndim == 4 else output
+
+
+def returns_channels_last(model: nn.Module, output_at: Callable[[int], object], size: int) -> bool:
+    """Whether a model's maps are (n, h, w, width). `output_at` runs it on squares of some side."""
+    output = output_at(size)
+    if not isinstance(output, Tensor) or output.ndim != 4 or output.shape[1] != output.shape[2]:
+        return False
+    if output.shape[2] != output.shape[3]:
+        return True
+    # All three axes are as long. A larger image tells them apart, if the model takes one.
+    try:
+        larger = output_at(2 * size)
+    except InputError:
+        formats = [m.output_fmt for m in model.modules() if hasattr(m, "output_fmt")]
+        return formats[:1] == ["NHWC"]
+    return isinstance(larger, Tensor) and larger.shape[1] != output.shape[1]
 
 
 class Pooled(nn.Module):
     """A model that gives one vector an image, from its own output or from some of its layers."""
 
-    def __init__(self, model: Any, layers: Sequence[int] = (), pools: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        model: Any,
+        layers: Sequence[int] = (),
+        pools: Sequence[str] = (),
+        channels_last: bool = False,
+    ) -> None:
         super().__init__()
         if layers and not hasattr(model, "forward_intermediates"):
             raise InputError(f"A {type(model).__name__} does not expose its layers. Omit layers.")
         self.model, self.layers, self.pools = model, list(layers), list(pools)
+        self.pool = GlobalPool(channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         if self.layers:
@@ -103,7 +124,5 @@ class Pooled(nn.Module):
                 images, indices=self.layers, norm=True, intermediates_only=True
             )
             return torch.cat([POOLS[pool](one) for one in maps for pool in self.pools], 1)
-        output = self.model(images)
-        if not isinstance(output, Tensor) or output.ndim not in (2, 4):
-            raise InputError("A backbone must return one tensor: (n, width) or (n, width, h, w).")
-        return output.mean((2, 3)) if output.ndim == 4 else output
+        pooled: Tensor = self.pool(self.model(images))
+        return pooled

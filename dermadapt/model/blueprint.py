@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -10,10 +10,12 @@ from torch import nn
 from dermadapt.data.labels import Classes
 from dermadapt.errors import InputError, check_at_least
 from dermadapt.model.backbones import Backbone
-from dermadapt.model.encoder import Encoder, build_encoder
+from dermadapt.model.encoder import Encoder, build_encoder, described
 from dermadapt.model.predictor import Predictor
 from dermadapt.model.views import check_views
 from dermadapt.strategies import Neck
+
+DEFAULT_BACKBONE = "resnet50.tv_in1k"
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,25 @@ class Blueprint:
     def own_modules(self) -> list[nn.Module]:
         """The backbones that are the user's own code."""
         return [one for one in self.backbones if isinstance(one, nn.Module)]
+
+    def check_agrees(self, predictor: Predictor, default_neck: Neck) -> None:
+        """Refuse a setting that the user chose and that a stored predictor would override."""
+        stored = predictor.describe()
+        given_and_default: dict[str, tuple[object, object]] = {
+            "backbones": (
+                list(map(described, self.backbones)),
+                [described(Backbone(DEFAULT_BACKBONE))],
+            ),
+            "trainable_blocks": (self.trainable_blocks, None),
+            "views": (list(self.views), ["plain"]),
+            "neck": (asdict(self.neck), asdict(default_neck)),
+        }
+        for name, (given, default) in given_and_default.items():
+            if given not in (default, stored[name]):
+                raise InputError(
+                    f"The checkpoint brings its own {name}, {stored[name]}, so {given} cannot "
+                    "apply. Leave that setting out, or train a new model with it."
+                )
 
     def build_encoder(self, image_size: int) -> Encoder:
         """Create the backbones."""

@@ -105,7 +105,7 @@ def restore_predictor(checkpoint: dict[str, Any], own: Sequence[nn.Module] = ())
         # The initial weights are overwritten, and drawing them must not move the user's generator.
         with torch.random.fork_rng(devices=[]), BlankWeights():
             encoder = build_encoder(
-                backbones, False, stored["trainable_blocks"], stored["image_size"]
+                backbones, False, stored["trainable_blocks"], stored["image_size"], check_cuts=False
             )
             classes = Classes(tuple(stored["classes"]), stored["positive"])
             neck, views = Neck(**stored["neck"]), check_views(stored["views"])

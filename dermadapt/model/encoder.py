@@ -13,8 +13,15 @@ from torch import Tensor, nn
 
 from dermadapt.data.features import Extractor
 from dermadapt.errors import InputError
-from dermadapt.model.backbones import Backbone, Pooled, create_timm
-from dermadapt.model.cuts import cut
+from dermadapt.files import StrPath
+from dermadapt.model.backbones import (
+    Backbone,
+    GlobalPool,
+    Pooled,
+    create_timm,
+    returns_channels_last,
+)
+from dermadapt.model.cuts import cut, uncut_head
 from dermadapt.model.speed import prefer_fast_kernels
 from dermadapt.model.views import VIEWS
 
@@ -118,22 +125,28 @@ class Encoder:
 
 def build_encoder(
     backbones: Sequence[Backbone | nn.Module],
-    pretrained: bool | str,
+    pretrained: bool | StrPath,
     trainable_blocks: int | None,
     image_size: int,
+    check_cuts: bool = True,
 ) -> Encoder:
-    """Create the backbones, cut them where asked, and measure their widths on a trial image."""
+    """Create the backbones, cut them where asked, and measure their widths on a trial image.
+
+    A stored model needs no `check_cuts`: it was trained on whatever its parts compute.
+    """
+    if not backbones:
+        raise InputError("backbones is empty. List at least one, or leave the setting out.")
     branches, tops = zip(
-        *(_branch(one, pretrained, trainable_blocks, image_size) for one in backbones), strict=True
+        *(_branch(one, pretrained, trainable_blocks, image_size, check_cuts) for one in backbones),
+        strict=True,
     )
     recipe: dict[str, Any] = {
-        "backbones": [_plain(one) for one in backbones],
+        "backbones": [described(one) for one in backbones],
         "trainable_blocks": trainable_blocks,
         "image_size": image_size,
     }
     # Two images for the user's own code, which may squeeze a batch of one away.
-    shape = (2 if None in recipe["backbones"] else 1, 3, image_size, image_size)
-    trial = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+    trial = _trial_images(image_size, 2 if None in recipe["backbones"] else 1)
     outputs = [_probe(branch, trial) for branch in branches]
     width = sum(_probe(top, output).shape[1] for top, output in zip(tops, outputs, strict=True))
     if trainable_blocks is None:
@@ -146,14 +159,19 @@ def build_encoder(
     return Encoder(Prefix(branches, description), trainable, width, recipe)
 
 
-def _plain(backbone: Backbone | nn.Module) -> dict[str, Any] | None:
+def described(backbone: Backbone | nn.Module) -> dict[str, Any] | None:
+    """A backbone as a checkpoint describes it. The user's own module has no description."""
     if isinstance(backbone, nn.Module):
         return None
     return {k: v if isinstance(v, str) else list(v) for k, v in asdict(backbone).items()}
 
 
 def _branch(
-    given: Backbone | nn.Module, pretrained: bool | str, trainable_blocks: int | None, size: int
+    given: Backbone | nn.Module,
+    pretrained: bool | StrPath,
+    trainable_blocks: int | None,
+    size: int,
+    check_cut: bool,
 ) -> tuple[Branch, nn.Module]:
     if isinstance(given, Backbone):
         spec, model = given, prefer_fast_kernels(create_timm(given.name, pretrained, size))
@@ -162,16 +180,37 @@ def _branch(
     bottom: nn.Module
     top: nn.Module
     if not trainable_blocks:
-        bottom, top = Pooled(model, spec.layers, spec.pools), nn.Identity()
+        is_last = given is model and returns_channels_last(
+            model, lambda side: _probe(model, _trial_images(side)), size
+        )
+        bottom, top = Pooled(model, spec.layers, spec.pools, is_last), nn.Identity()
     elif spec.layers or len(spec.joined_views) > 1:
         raise InputError("layers and joined_views need trainable_blocks to be 0, or omitted.")
     else:
-        bottom, top = cut(model, trainable_blocks)
+        bottom, layers = cut(model, trainable_blocks)
+        if check_cut:
+            _check_same(model, nn.Sequential(bottom, layers, uncut_head(model)), size)
+        top = layers.append(GlobalPool())
     branch = Branch(bottom, getattr(model, "pretrained_cfg", {}), spec.joined_views)
     if not isinstance(given, Backbone):
         # The user's own code may call `view`, which needs the usual layout.
         branch.layout = torch.contiguous_format
     return branch, top
+
+
+def _check_same(model: nn.Module, parts: nn.Module, size: int) -> None:
+    """Refuse a model that computes something which its parts in a row do not."""
+    whole, joined = (_probe(module, _trial_images(size, 1)) for module in (model, parts))
+    is_alike = isinstance(whole, Tensor) and whole.shape == joined.shape
+    if not (is_alike and torch.allclose(joined, whole, rtol=1e-3, atol=1e-5)):
+        raise InputError(
+            f"Frozen in part, this {type(model).__name__} backbone would give other features. "
+            "Set trainable_blocks to 0 to freeze it whole, or omit it."
+        )
+
+
+def _trial_images(size: int, count: int = 2) -> Tensor:
+    return torch.rand(count, 3, size, size, generator=torch.Generator().manual_seed(0))
 
 
 @contextmanager

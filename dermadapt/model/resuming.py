@@ -13,6 +13,7 @@ from dermadapt.data.datamodule import DomainDataModule
 from dermadapt.data.plain import plain
 from dermadapt.errors import InputError, some
 from dermadapt.model.checkpoint import stored_header
+from dermadapt.model.optimizers import Optimization
 from dermadapt.model.predictor import Predictor
 from dermadapt.strategies.combination import Combination
 
@@ -54,27 +55,31 @@ def check_same_settings(stored: Mapping[str, object], current: Mapping[str, obje
     for name, value in stored.items():
         if current.get(name, value) != value:
             raise InputError(
-                f"The checkpoint was trained with another {name}: {value}, but this run has "
-                f"{current[name]}. Resume with the config and data that began the run, or start "
+                f"The checkpoint was trained with {name} {value}, but this run has "
+                f"another {name.rpartition('.')[2]}: {current[name]}. "
+                "Resume with the config and data that began the run, or start "
                 "a new one: omit ckpt_path and, under SLURM, give it its own default_root_dir."
             )
 
 
 def training_settings(
-    strategies: Combination, optimizer: Optimizer, data: DomainDataModule, label_smoothing: float
+    strategies: Combination, recipe: Optimization, optimizer: Optimizer, data: DomainDataModule
 ) -> dict[str, object]:
     """What decides a run and leaves no trace in its layers. Its length is free to change."""
-    settings: dict[str, object] = {"strategy": list(strategies)}
+    settings: dict[str, object] = {"model.strategy": list(strategies)}
     for name, strategy in strategies.items():
         arguments = ["weight", *inspect.signature(type(strategy)).parameters]
         settings |= _simple(name, {key: getattr(strategy, key, None) for key in arguments})
-    settings["set of phases"] = plain([asdict(phase) for phase in strategies.phases])
+    settings["phases"] = plain([asdict(phase) for phase in strategies.phases])
+    settings |= _simple("model", {"lr": recipe.lr, "backbone_lr_scale": recipe.backbone_lr_scale})
+    settings["schedule"] = [round(float(recipe.schedule(tenth / 10)), 6) for tenth in (1, 4, 7)]
     settings["optimizer"] = type(optimizer).__name__
     for number, group in enumerate(optimizer.param_groups):
         options = {key: value for key, value in group.items() if key not in _KERNELS}
         settings |= _simple(f"param_groups[{number}]", options)
-    settings |= _simple("model", {"label_smoothing": label_smoothing})
-    settings |= _simple("data", {n: getattr(data, n) for n in ("seed", "batch_size", "balance")})
+    settings |= _simple(
+        "data", {n: getattr(data, n) for n in ("seed", "batch_size", "balance", "steps_per_epoch")}
+    )
     images = {"source": data.cohort.train}
     if data.needs.target:
         images["target"] = data.cohort.unlabelled
