@@ -1,6 +1,7 @@
 """The on-disk cache of decoded pixels and frozen features."""
 
 import os
+import re
 import shutil
 import zlib
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from dermadapt.files import replacing
 
 VARIABLE = "DERMADAPT_CACHE"
 _CHECKSUM_BYTES = 4
+_OWN_FILE = re.compile(r"[0-9a-f]{32,}(-\w+|\.bmp)?|\.lock|\.[0-9a-f]{32}\.part")
 
 
 def location() -> Path:
@@ -32,7 +34,13 @@ def size() -> int:
 
 def clear() -> None:
     """Delete everything in the cache. It is rebuilt when next needed."""
-    if location().exists():
+    if location().is_symlink():
+        # The link stays, and so does whatever else the user keeps in the folder that it leads to.
+        for folder in location().glob("*/"):
+            names = [] if folder.is_symlink() else os.listdir(folder)
+            if names and all(map(_OWN_FILE.fullmatch, names)):
+                shutil.rmtree(folder)
+    elif location().exists():
         shutil.rmtree(location())
 
 

@@ -74,6 +74,13 @@ def unescape_cell(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
+def check_writable(folder: Path) -> None:
+    """Stop before any work if a result has nowhere to go. The folder need not exist yet."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"{nearest} is not a folder you can write to. Choose another --out.")
+
+
 @contextmanager
 def locked(lock_file: Path, wait: bool = True) -> Iterator[None]:
     """Keep other commands out of the block. The system frees the lock if this one is killed."""
@@ -105,11 +112,7 @@ class _Destination:
                 raise InputError(f"{file} is {kind}. Give --out a file name.")
             if file.exists() and not overwrite:
                 raise InputError(f"{file} exists. Choose another --out, or pass --overwrite.")
-            folder = next(parent for parent in file.absolute().parents if parent.exists())
-            if not folder.is_dir() or not os.access(folder, os.W_OK):
-                raise InputError(
-                    f"{folder} is not a folder you can write to. Choose another --out."
-                )
+            check_writable(file.parent)
 
     def protect(self, inputs: object) -> None:
         """Refuse to replace any of these paths, under whatever name or link it is reached."""

@@ -1,19 +1,25 @@
+import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import yaml
-from helpers import SHARED, needs_shared, table_of
+from helpers import ROOT, SHARED, needs_shared, table_of
 
 from dermadapt import InputError, benchmark
 from dermadapt.data.study import published
+from dermadapt.model import adapter
 from dermadapt.reports import tables
-from dermadapt.workflows.grid import executors
+from dermadapt.workflows.configs import read_yaml
+from dermadapt.workflows.grid import executors, identity
 from dermadapt.workflows.grid.config import GridConfig
+from dermadapt.workflows.grid.plan import make_plan
 from dermadapt.workflows.grid.results import read_results
+from dermadapt.workflows.grid.runs import Workbench
 
 MINE = """
 import os
@@ -106,6 +112,42 @@ def test_results_report_and_what_is_reused(grid, command):
     Path("A.csv").write_text(Path("A.csv").read_text().replace("melanoma", "nevus", 1))
     assert left() == 4
     assert saved() == before
+    Path("out/.benchmark-files").unlink()
+    narrow = {**grid, "methods": ["SourceOnly"], "targets": ["nevi.csv"], "seeds": np.arange(1)}
+    assert len(benchmark(narrow, "out").results) == 6 and not list(Path("out/figures").iterdir())
+    pd.testing.assert_frame_equal(pd.read_csv(*Path("out/runs").glob("*.csv")), results)
+
+
+def run_names(grid):
+    plan = make_plan(GridConfig(**grid), Path("runs"), Workbench())
+    return {run.file.stem for run in plan.runs}
+
+
+def test_any_setting_the_precision_or_the_packages_source_makes_another_run(grid, monkeypatch):
+    def dann(weight):
+        return {"name": str(weight), "class_path": "DANN", "init_args": {"weight": weight}}
+
+    grid |= {"targets": ["A.csv"], "folds": 1, "methods": [dann(1.0), dann(0.1)]}
+    grid["trainer"]["accelerator"] = "cpu"
+    shutil.copytree(ROOT / "dermadapt", "package", ignore=shutil.ignore_patterns("*.pyc"))
+    monkeypatch.setattr(identity, "_PACKAGE", Path("package").absolute())
+    monkeypatch.setattr(adapter, "has_bfloat16_units", lambda: False)
+    assert len(names := run_names(grid)) == 2
+    assert not names & run_names(grid | {"trainer": {**grid["trainer"], "precision": "bf16-mixed"}})
+    step = Path("package/model/adapter.py")
+    step.write_text(step.read_text() + "# A comment\n")
+    assert run_names(grid) == names
+    step.write_text(step.read_text() + "changed = True\n")
+    assert not names & (edited := run_names(grid))
+    monkeypatch.setattr(adapter, "has_bfloat16_units", lambda: True)
+    assert not edited & run_names(grid)
+
+
+def test_a_slurm_time_means_what_it_means_to_slurm():
+    pytest.importorskip("submitit", reason="needs the slurm extra")
+    Path("executor.yaml").write_text("cluster: slurm\nslurm_time: 12:00:00\n")
+    executor = executors.Executor.of(read_yaml("executor.yaml"), is_light=False)
+    assert executor.parameters == {"slurm_time": 720}
 
 
 def test_a_killed_benchmark_goes_on_to_the_results_of_an_unbroken_one(grid, monkeypatch):
@@ -168,6 +210,10 @@ def test_float32_means_the_same_to_a_benchmark_as_to_fit(precision, in_bfloat16,
         ({"target_sizes": [None, 0]}, "target_sizes must be at least 1"),
         ({"data": {"seed": 1}}, "top of the config"),
         ({"targets": ["gone.csv"]}, "does not exist"),
+        ({"backbones": []}, "backbones is empty"),
+        ({"model": {"strategy": "MCC"}}, "under methods"),
+        ({"data": {"validation_share": 0.1}}, "Omit validation_share"),
+        ({"model": {"schedule": lambda progress: 1.0}}, "import path"),
         ({"criterion": "oracle"}, "criterion must be"),
     ],
 )

@@ -1,26 +1,29 @@
 """Methods x targets x folds x seeds, with every finished run kept."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from dermadapt.data.datamodule import Needs
+from dermadapt.data.plain import plain_arguments
 from dermadapt.errors import InputError, counted
-from dermadapt.files import ResultFile, StrPath, write_table
+from dermadapt.files import StrPath, check_writable, locked
 from dermadapt.model.speed import keeping_memory
 from dermadapt.model.support import best_device
 from dermadapt.progress import say, task
-from dermadapt.reports.benchmark import write_benchmark_report
 from dermadapt.workflows.configs import make_importable, parse_as, read_yaml
 from dermadapt.workflows.grid.config import GridConfig
 from dermadapt.workflows.grid.estimate import estimate_seconds
 from dermadapt.workflows.grid.executors import Executor
-from dermadapt.workflows.grid.plan import make_plan
+from dermadapt.workflows.grid.plan import Plan, make_plan
+from dermadapt.workflows.grid.publishing import REPORT, RESULTS, check_replaceable, publish
 from dermadapt.workflows.grid.results import read_results, result_rows
 from dermadapt.workflows.grid.runs import Job, Workbench
+
+_LOCK = ".writing.lock"
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Benchmark:
     seconds_left: float | None = None
 
 
+@plain_arguments
 def benchmark(
     config: StrPath | dict[str, Any] | None = None,
     out: StrPath = "benchmark",
@@ -55,15 +59,18 @@ def benchmark(
         dry_run: Write nothing to it. Only count the runs left and estimate their time.
     """
     folder = Path(out).expanduser().absolute()
-    ResultFile(folder / "results.csv", overwrite=True)
+    check_writable(folder)
     if config is None:
+        if dry_run:
+            raise InputError("A dry run needs a grid. Give --config, or leave --dry_run out.")
         return _rebuild(folder)
+    check_replaceable(folder, [RESULTS, REPORT])
     make_importable(Path.cwd())
     grid = parse_as(GridConfig, config if isinstance(config, dict) else read_yaml(config))
     bench = Workbench()
     plan = make_plan(grid, folder / "runs", bench)
     is_light = all(job.variant.config.model.trainable_blocks == 0 for job in plan.jobs)
-    executor, seconds = Executor.of(grid.executor or {}, is_light), None
+    executor = Executor.of(grid.executor or {}, is_light)
     say(
         f"{counted(len(plan.runs), 'run')} in the grid; {counted(len(plan.jobs), 'training')} left."
     )
@@ -73,31 +80,35 @@ def benchmark(
             1 if best_device().type == "cpu" and not executor.cluster else executor.workers
         )
         seconds = estimate_seconds(plan.jobs, bench) / side_by_side
-    elif plan.jobs:
-        _prepare(plan.jobs, bench, with_features=executor.cluster != "slurm")
-        # Asked again, since an earlier command's cluster tasks may have finished some by now.
-        for run in plan.runs:
-            if run.file.exists() and run.outcome() is None:
-                run.file.unlink()
-        with task("Benchmark", len(plan.jobs)) as advance:
-            executor.run(plan.jobs, folder / "cluster", advance)
+        return replace(_state(plan, grid.criterion), failures=[], seconds_left=seconds)
+    _prepare(plan.jobs, bench, with_features=executor.cluster != "slurm")
+    with locked(folder / _LOCK, wait=False):
+        if plan.jobs:
+            # Asked again, since an earlier command's cluster tasks may have finished some by now.
+            for run in plan.runs:
+                if run.file.exists() and run.outcome() is None:
+                    run.file.unlink()
+            with task("Benchmark", len(plan.jobs)) as advance:
+                executor.run(plan.jobs, folder / "cluster", advance)
+        state = _state(plan, grid.criterion)
+        if len(state.results):
+            publish(state.results, folder, with_results=True)
+    return state
 
+
+def _state(plan: Plan, criterion: str) -> Benchmark:
     outcomes = [(run, run.outcome()) for run in plan.runs]
-    rows = [row for run, o in outcomes if o for row in result_rows(run, o, grid.criterion)]
-    results, missing = pd.DataFrame(rows), [run for run, outcome in outcomes if outcome is None]
-    if dry_run:
-        return Benchmark(results, len(plan.runs), len(missing), seconds_left=seconds)
-    if rows:
-        write_table(folder / "results.csv", results)
-        write_benchmark_report(results, folder)
-    return Benchmark(results, len(plan.runs), len(missing), [run.failure() for run in missing])
+    rows = [row for run, o in outcomes if o for row in result_rows(run, o, criterion)]
+    failures = [run.failure() for run, outcome in outcomes if outcome is None]
+    return Benchmark(pd.DataFrame(rows), len(plan.runs), len(failures), failures)
 
 
 def _rebuild(folder: Path) -> Benchmark:
-    if not (folder / "results.csv").exists():
-        raise InputError(f"{folder} has no results.csv to report on. Give a grid with --config.")
-    results = read_results(folder / "results.csv")
-    write_benchmark_report(results, folder)
+    if not (folder / RESULTS).exists():
+        raise InputError(f"{folder} has no {RESULTS} to report on. Give a grid with --config.")
+    with locked(folder / _LOCK, wait=False):
+        results = read_results(folder / RESULTS)
+        publish(results, folder, with_results=False)
     return Benchmark(results, len(results) // results["selection"].nunique())
 
 

@@ -6,9 +6,10 @@ from tempfile import TemporaryDirectory
 import pandas as pd
 
 from dermadapt.data.datamodule import DomainDataModule
+from dermadapt.data.plain import plain_arguments
 from dermadapt.data.synthetic import write_clinics
 from dermadapt.errors import InputError, check_at_least
-from dermadapt.files import StrPath
+from dermadapt.files import StrPath, locked
 from dermadapt.model.adapter import DomainAdapter
 from dermadapt.model.metrics import labelled_scores
 from dermadapt.progress import say, task
@@ -18,6 +19,7 @@ from dermadapt.workflows.training import train
 _STEPS = 500
 
 
+@plain_arguments
 def demo(out: StrPath | None = None, seed: int = 0) -> pd.DataFrame:
     """Train on one generated clinic without and with adaptation to another, and score both.
 
@@ -29,10 +31,8 @@ def demo(out: StrPath | None = None, seed: int = 0) -> pd.DataFrame:
         A row of scores for each model and clinic.
     """
     check_at_least(0, seed=seed)
-    if out is not None and Path(out).exists() and any(Path(out).iterdir()):
-        raise InputError(f"{out} is not empty. Choose another --out.")
     with TemporaryDirectory() as scratch:
-        source, target = write_clinics(Path(out or scratch), seed=seed)
+        source, target = _draw_clinics(Path(out or scratch).expanduser(), seed)
         say("Drew lesions at two clinics. The second one's camera adds a blue cast.")
         rows = []
         for name, strategy in {"not adapted": SourceOnly(), "adapted": DANN(hidden=128)}.items():
@@ -48,3 +48,12 @@ def demo(out: StrPath | None = None, seed: int = 0) -> pd.DataFrame:
                 scores = labelled_scores(model.predictor, outputs.logits, outputs.labels)
                 rows.append({"model": name, "clinic": clinic, **scores})
     return pd.DataFrame(rows)
+
+
+def _draw_clinics(folder: Path, seed: int) -> list[Path]:
+    if folder.is_file():
+        raise InputError(f"{folder} is a file. Give --out a new folder.")
+    with locked(lock := folder / ".writing.lock", wait=False):
+        if any(path != lock for path in folder.iterdir()):
+            raise InputError(f"{folder} is not empty. Choose another --out.")
+        return write_clinics(folder, seed=seed)

@@ -1,7 +1,10 @@
 """A benchmark's config, checked and put into one form."""
 
+import inspect
 import json
+import os
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -41,6 +44,10 @@ class GridConfig:
         for name in ("targets", "methods", "seeds", "target_sizes"):
             if not getattr(self, name):
                 raise InputError(f"The benchmark's {name} is empty. List at least one.")
+        if self.backbones is not None and not self.backbones:
+            raise InputError("The benchmark's backbones is empty. List one, or leave it out.")
+        if "strategy" in (self.model or {}):
+            raise InputError("List strategies under methods, not under model.")
         check_at_least(0, seeds=min(self.seeds))
         check_at_least(1, target_sizes=min(1 if n is None else n for n in self.target_sizes))
         if self.criterion not in CRITERIA:
@@ -72,9 +79,17 @@ class GridConfig:
         sections = {s: {**(getattr(self, s) or {}), **(own.get(s) or {})} for s in SECTIONS}
         sections["model"]["strategy"] = own["strategy"]
         if label is not None:
+            if "backbone" in (own.get("model") or {}):
+                raise InputError(f"{name} has its own backbone. Leave out that, or backbones.")
             sections["model"]["backbone"] = backbone
         if taken := _AXES & set(sections["data"]):
             raise InputError(f"Set {some(taken)} at the top of the config, not under data.")
+        if self.folds > 1 and "validation_share" in sections["data"]:
+            raise InputError(
+                "Folds set the validation images. Omit validation_share, or set folds: 1."
+            )
+        if any(self.target_sizes) and sections["data"].get("max_target") is not None:
+            raise InputError("target_sizes takes the place of data.max_target. Leave one out.")
         if sections["trainer"].get("devices", 1) != 1:
             raise InputError("A benchmark's run takes one device. Set executor.workers instead.")
         complete_training(parsed := _parser().parse_object(sections))
@@ -104,12 +119,32 @@ class Variant:
         return repr([self.config.data, *(self.config.model[name] for name in names)])
 
     @cached_property
-    def changed_settings(self) -> dict[str, Any]:
-        """What differs from the defaults and can change a result, as plain data."""
-        dumped = _parser().dump(self.config, format="json", skip_default=True, skip_validation=True)
-        settings: dict[str, Any] = {section: {} for section in SECTIONS} | json.loads(dumped)
-        settings["data"].pop("num_workers", None)
-        return settings
+    def settings(self) -> dict[str, Any]:
+        """All that can change a result, defaults included, as plain data."""
+        settings = json.loads(json.dumps(_with_text_keys(self.config), default=_spelled))
+        del settings["data"]["num_workers"]
+        return {section: settings[section] for section in SECTIONS}
+
+
+def _with_text_keys(value: Any) -> Any:
+    """Namespaces as dicts, with keys that can be sorted."""
+    if isinstance(value, Namespace | dict):
+        items = (vars(value) if isinstance(value, Namespace) else value).items()
+        return {str(key): _with_text_keys(item) for key, item in items}
+    return list(map(_with_text_keys, value)) if isinstance(value, list | tuple) else value
+
+
+def _spelled(value: Any) -> str:
+    """Text that tells this setting from any other. An arbitrary object has none."""
+    if isinstance(value, os.PathLike | timedelta):
+        return str(value)
+    name = getattr(value, "__qualname__", "<object>")
+    if "<" in name or inspect.ismethod(value):
+        raise InputError(
+            f"A benchmark cannot tell {value!r:.60} from another object. "
+            "Give a class by its class_path and init_args, and a function by its import path."
+        )
+    return f"{value.__module__}.{name}"
 
 
 @cache
@@ -133,7 +168,8 @@ def _method(entry: Any) -> tuple[str, dict[str, Any]]:
         strategy = {key: entry[key] for key in ("class_path", "init_args") if key in entry}
         own = {"strategy": strategy, **{k: v for k, v in entry.items() if k not in strategy}}
     own = {"strategy": (own.get("model") or {}).get("strategy", own.get("name")), **own}
-    if own["strategy"] is None or set(own) - {"name", "strategy", *SECTIONS}:
+    is_stated_twice = (own.get("model") or {}).get("strategy", own["strategy"]) != own["strategy"]
+    if own["strategy"] is None or is_stated_twice or set(own) - {"name", "strategy", *SECTIONS}:
         raise InputError(
             f"The method {entry} is not understood. Give a strategy's name, a list of them, "
             "or a mapping with strategy and any of name, model, data and trainer."

@@ -1,6 +1,8 @@
 """Spreads jobs over this machine's cores or GPUs, or over a cluster."""
 
+import math
 import os
+import re
 import sys
 import threading
 import time
@@ -54,6 +56,10 @@ class Executor:
             workers = _CLUSTER_TASKS if cluster == "slurm" else torch.cuda.device_count() or cores
         if not isinstance(workers, int) or workers < 1:
             raise InputError(f"executor.workers must be a whole number above 0, not {workers}.")
+        if "slurm_time" in parameters:
+            if "timeout_min" in parameters:
+                raise InputError("slurm_time and timeout_min are one limit. Leave one out.")
+            parameters["slurm_time"] = _minutes(parameters["slurm_time"])
         return cls(workers, cluster, parameters)
 
     def run(self, jobs: Sequence[Job], logs: Path, advance: Advance) -> None:
@@ -115,6 +121,20 @@ class Executor:
             if (failure := task.exception()) is not None:
                 for job in share:
                     log_failure(job, f"{failure}\nThe cluster's task {task.job_id} did not finish.")
+
+
+def _minutes(limit: object) -> int:
+    """A time limit in any of SLURM's forms, as the minutes that submitit counts in.
+
+    >>> [_minutes(limit) for limit in (90, "30:30", "12:00:00", "2-12", "1-0:30")]
+    [90, 31, 720, 3600, 1470]
+    """
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(limit))):
+        raise InputError(f"slurm_time must be minutes, or such as 12:00:00 or 2-12, not {limit}.")
+    days, parts = match[1], [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    seconds = sum(part * unit for part, unit in zip(parts, units, strict=False))
+    return int(days or 0) * 24 * 60 + math.ceil(seconds / 60)
 
 
 def _run_on_node(jobs: Sequence[Job], paths: list[str]) -> None:

@@ -4,9 +4,11 @@ import ast
 import hashlib
 import inspect
 import json
+import os
 import sys
 import sysconfig
 from collections.abc import Iterator
+from functools import cache
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec, resolve_name
 from pathlib import Path
@@ -16,12 +18,15 @@ from typing import Any
 from dermadapt.data.domain import Domain
 from dermadapt.data.pixels import file_key, in_threads
 from dermadapt.files import StrPath
+from dermadapt.model.adapter import DomainAdapter
+from dermadapt.model.backbones import Backbone
+from dermadapt.model.weights import weights_file
 from dermadapt.strategies import Strategy
 from dermadapt.workflows.grid.config import Variant
 
-# Raise this when a change to the package, outside strategies and losses, changes results.
-_REVISION = 1
-_OWN_MATHEMATICS = ("dermadapt.strategies.", "dermadapt.losses.")
+_PACKAGE = Path(__file__).parents[2]
+# These only parse and show, so they cannot change a run's result.
+_PRESENTATION = ("cli/", "reports/")
 
 
 def digest(*parts: Any) -> str:
@@ -30,9 +35,11 @@ def digest(*parts: Any) -> str:
 
 
 def domain_digest(domain: Domain) -> str:
-    """Follows the images' content, labels and lesions, and not where the files are."""
-    keys = list(in_threads(file_key, list(domain.rows["path"]), f"Checking {domain.name}"))
-    return digest(keys, list(domain.rows["label"]), list(domain.rows["lesion"]))
+    """Follows the images' content, names and all that is known of them, but not their folder."""
+    paths = list(domain.rows["path"])
+    keys = list(in_threads(file_key, paths, f"Checking {domain.name}"))
+    facts = domain.rows.drop(columns=["image", "path"]).astype(str).to_dict("list")
+    return digest(keys, list(map(os.path.basename, paths)), facts)
 
 
 def stamp(path: StrPath) -> tuple[str, str] | None:
@@ -41,22 +48,34 @@ def stamp(path: StrPath) -> tuple[str, str] | None:
     return (str(file), file_key(str(file))) if file.is_file() else None
 
 
-def editable_code(variant: Variant, strategies: list[type]) -> dict[str, Path]:
-    """The files of the strategies, of whatever the settings name, and of all that those import."""
-    named = {sys.modules.get(text.rpartition(".")[0]) for text in _texts(variant.changed_settings)}
+def source_files(variant: Variant, strategies: list[type]) -> dict[str, Path]:
+    """The package's files, the user's that the settings name, and what those import."""
+    named = {_module_of(text) for text in _texts(variant.settings)}
     roots = {sys.modules[kind.__module__] for kind in strategies} | {m for m in named if m}
-    return _reachable(roots)
+    files = [*_PACKAGE.rglob("*.py"), *_PACKAGE.rglob("*.toml")]
+    own = {file.relative_to(_PACKAGE).as_posix(): file for file in files}
+    return _reachable(roots) | {n: f for n, f in own.items() if not n.startswith(_PRESENTATION)}
 
 
-def variant_digest(variant: Variant, code: dict[str, Path]) -> str:
-    """Follows the settings, any local weights, and the variant's `editable_code`."""
-    settings = variant.changed_settings
-    weights = settings["model"].get("pretrained")
-    files = []
-    if isinstance(weights, str) and (path := Path(weights).expanduser()).exists():
-        files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
-    texts = {name: _code(name, file) for name, file in code.items()}
-    return digest(_REVISION, settings, texts, [file_key(str(file)) for file in files])
+def variant_digest(variant: Variant, model: DomainAdapter, code: dict[str, Path]) -> str:
+    """Follows the settings, any local weights, and the variant's `source_files`."""
+    pretrained, weights = model.blueprint.pretrained, []
+    if not isinstance(pretrained, bool):
+        names = [one.name for one in model.blueprint.backbones if isinstance(one, Backbone)]
+        weights = [file_key(str(weights_file(name, pretrained))) for name in names]
+    texts = {
+        name: _text_digest(
+            file.read_bytes(), file.suffix == ".py" and file.is_relative_to(_PACKAGE)
+        )
+        for name, file in code.items()
+    }
+    return digest(variant.settings, texts, weights)
+
+
+def _module_of(import_path: str) -> ModuleType | None:
+    """The module that text such as `my_file.MyClass` names, if it names one."""
+    name = import_path.rpartition(".")[0]
+    return _located(name) if all(map(str.isidentifier, import_path.split("."))) and name else None
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -112,17 +131,15 @@ def _imports(module: ModuleType) -> Iterator[str]:
 
 def _is_editable(module: ModuleType, packages: set[str]) -> bool:
     file, package = getattr(module, "__file__", None) or "", module.__name__.partition(".")[0]
-    if not file.endswith(".py"):
+    if not file.endswith(".py") or package == "dermadapt":
         return False
-    if package == "dermadapt":
-        return module.__name__.startswith(_OWN_MATHEMATICS)
     is_installed = "-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
     return package in packages or not is_installed
 
 
-def _code(name: str, file: Path) -> str:
-    text = file.read_bytes()
-    if name.startswith(_OWN_MATHEMATICS):
+@cache
+def _text_digest(text: bytes, is_own_code: bool) -> str:
+    if is_own_code:
         # Without comments and docstrings, so that rewording a release does not repeat every run.
         tree = ast.parse(text)
         for node in ast.walk(tree):

@@ -4,14 +4,18 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import product
 from pathlib import Path
+from typing import Any
 
-from dermadapt.data.labels import find_classes
+import torch
+
 from dermadapt.errors import InputError
+from dermadapt.model.adapter import DomainAdapter
+from dermadapt.model.support import best_device
 from dermadapt.workflows.grid.config import GridConfig
 from dermadapt.workflows.grid.identity import (
     digest,
     domain_digest,
-    editable_code,
+    source_files,
     stamp,
     variant_digest,
 )
@@ -34,18 +38,24 @@ def make_plan(config: GridConfig, folder: Path, bench: Workbench) -> Plan:
     runs: list[Run] = []
     jobs: dict[str, Job] = {}
     for variant in config.variants():
-        model, settings, _ = variant.build()
+        model, settings, trainer = variant.build()
         strategies = list(model.strategies.each())
         adapts = any(strategy.uses_target for strategy in strategies)
-        read = {path: bench.domain(path, settings) for path in (*sources, *targets.values())}
-        labelled = [read[path] for path in sources]
-        classes = find_classes(labelled, settings["classes"], settings["positive"])
+        read = {}
         for name, path in targets.items():
-            if not classes.labels_of(read[path]).isin(classes.names).any():
+            data = bench.data(sources, path, settings)
+            assert data.target is not None
+            read[path] = data.target
+            if not data.classes.labels_of(data.target).isin(data.classes.names).any():
                 raise InputError(f"The target {name} has no labels to score. Leave it out.")
-        code = editable_code(variant, [type(strategy) for strategy in strategies])
-        method = variant_digest(variant, code)
-        common = digest(method, [digest_of(source) for source in labelled], config.folds)
+        code = source_files(variant, [type(strategy) for strategy in strategies])
+        stamps = set(filter(None, map(stamp_of, (*code.values(), *sources))))
+        common = digest(
+            variant_digest(variant, model, code),
+            _trains_in_bfloat16(model, trainer, config),
+            [digest_of(source) for source in data.sources],
+            config.folds,
+        )
         axes = dict.fromkeys(config.target_sizes), dict.fromkeys(config.seeds), range(config.folds)
         for (name, path), size, seed, fold in product(targets.items(), *axes):
             # Training that never sees the target is the same for all targets and their sizes.
@@ -60,7 +70,14 @@ def make_plan(config: GridConfig, folder: Path, bench: Workbench) -> Plan:
                 new = Job(variant, sources, fold, config.folds, seed, size if adapts else None)
                 job = jobs.setdefault(training, new)
                 job.results[path] = file
-                job.files.update(filter(None, map(stamp_of, (*code.values(), *sources, path))))
+                job.files.update(stamps, filter(None, [stamp_of(path)]))
     # Seed by seed, so that a benchmark stopped early already compares every method.
     ordered = sorted(jobs.values(), key=lambda job: (job.variant.backbone, job.seed, job.fold))
     return Plan(runs, ordered)
+
+
+def _trains_in_bfloat16(model: DomainAdapter, trainer: dict[str, Any], config: GridConfig) -> bool:
+    """Whether this machine's processor changes the precision. A cluster's cannot be known here."""
+    device = torch.device("cpu") if trainer.get("accelerator") == "cpu" else best_device()
+    is_here = (config.executor or {}).get("cluster") != "slurm"
+    return is_here and model.uses_bfloat16(device, trainer.get("precision", "32-true"))

@@ -1,5 +1,6 @@
 """Trains one model, follows it on its targets epoch by epoch, and saves the outcome."""
 
+import re
 import time
 import traceback
 from collections.abc import Sequence
@@ -11,9 +12,8 @@ import numpy as np
 import torch
 from lightning import Callback, LightningModule, Trainer
 
-from dermadapt.data.columns import Columns
 from dermadapt.data.datamodule import DomainDataModule, Needs
-from dermadapt.data.domain import Domain, read_domain
+from dermadapt.data.domain import Domain
 from dermadapt.errors import InputError, some
 from dermadapt.evaluation import criteria
 from dermadapt.files import write_json, write_text
@@ -29,6 +29,7 @@ from dermadapt.workflows.training import train
 FORMAT = 1
 # The criteria that compare images pairwise look at no more than this many from each side.
 _COMPARED = 200
+_READING = re.compile(r"images|label_map|\w+_column")
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Job:
 class Workbench:
     """What one process keeps between jobs: the domains it has read and its frozen backbone."""
 
-    domains: dict[str, Domain] = field(default_factory=dict)
+    domains: dict[tuple[str, str, str], Domain] = field(default_factory=dict)
     encoders: dict[str, Encoder] = field(default_factory=dict)
     unchanged: set[tuple[str, str]] = field(default_factory=set)
 
@@ -67,12 +68,19 @@ class Workbench:
             raise InputError(f"{some(edited)} changed after the benchmark began. Run it again.")
         self.unchanged |= job.files
 
-    def domain(self, path: str, settings: dict[str, Any]) -> Domain:
-        """Read a domain, or recall it."""
-        columns = Columns(*(settings[f"{role}_column"] for role in ("image", "label", "lesion")))
-        if (key := repr((path, settings["images"], columns))) not in self.domains:
-            self.domains[key] = read_domain(path, settings["images"], columns)
-        return self.domains[key]
+    def data(
+        self, sources: tuple[str, ...], target: str, settings: dict[str, Any]
+    ) -> DomainDataModule:
+        """A DataModule on domains that are read only once for each way of reading them."""
+        way = repr([item for item in settings.items() if _READING.fullmatch(item[0])])
+        labelled: list[Any] = [self.domains.get((way, "source", path), path) for path in sources]
+        data = DomainDataModule(
+            labelled, self.domains.get((way, "target", target), target), **settings
+        )
+        assert data.target is not None
+        self.domains |= {(way, "source", p): d for p, d in zip(sources, data.sources, strict=True)}
+        self.domains[way, "target", target] = data.target
+        return data
 
     def assemble(self, job: Job) -> tuple[DomainAdapter, list[DomainDataModule], dict[str, Any]]:
         """A job's model, a DataModule for each of its targets, and its Trainer's settings."""
@@ -80,10 +88,7 @@ class Workbench:
         settings |= {"seed": job.seed, "max_target": job.target_size or settings["max_target"]}
         if job.folds > 1:
             settings |= {"fold": job.fold, "folds": job.folds}
-        sources: list[Any] = [self.domain(path, settings) for path in job.sources]
-        datas = [
-            DomainDataModule(sources, self.domain(t, settings), **settings) for t in job.results
-        ]
+        datas = [self.data(job.sources, target, settings) for target in job.results]
         plan, size = model.blueprint, datas[0].image_size
         if plan.trainable_blocks is not None and plan.pretrained and not plan.own_modules():
             key = repr((plan.backbones, plan.pretrained, plan.trainable_blocks, size))
