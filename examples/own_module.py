@@ -4,12 +4,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from lightning import LightningModule, Trainer
+from lightning import LightningModule, Trainer, seed_everything
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dermadapt import Context, DomainDataModule, Outputs
-from dermadapt.data.batches import Batch
+from dermadapt.data.batches import Batch, Samples
 from dermadapt.data.synthetic import write_clinics
 from dermadapt.strategies import DANN
 
@@ -18,7 +18,12 @@ class MyModule(LightningModule):
     def __init__(self) -> None:
         super().__init__()
         self.encoder = nn.Sequential(
-            nn.Conv2d(3, 32, 5, stride=2), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+            nn.Conv2d(3, 32, 5, stride=2),
+            nn.ReLU(),
+            nn.Conv2d(32, 32, 3, stride=2),
+            nn.ReLU(),
+            nn.AdaptiveAvgPool2d(1),
+            nn.Flatten(),
         )
         self.head = nn.Linear(32, 2)
         self.strategy = DANN(hidden=64)
@@ -35,13 +40,19 @@ class MyModule(LightningModule):
         self.log("loss", loss, prog_bar=True)
         return loss
 
+    def test_step(self, batch: Samples) -> None:
+        is_right = self(batch.images).logits.argmax(1) == batch.labels
+        self.log("accuracy", is_right.float().mean(), batch_size=len(is_right))
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), lr=1e-3)
+        return torch.optim.Adam(self.parameters(), lr=3e-3)
 
 
 if __name__ == "__main__":
+    seed_everything(0)
     with TemporaryDirectory() as folder:
-        data = DomainDataModule(*write_clinics(Path(folder), count=100), image_size=32)
-        trainer = Trainer(max_steps=100, default_root_dir=folder)
-        trainer.fit(MyModule(), data)
-        print(f"Final loss: {trainer.callback_metrics['loss']:.3f}")
+        data = DomainDataModule(*write_clinics(Path(folder), count=200), image_size=32)
+        trainer = Trainer(max_steps=300, default_root_dir=folder)
+        trainer.fit(model := MyModule(), data)
+        (scores,) = trainer.test(model, data, verbose=False)
+        print(f"Accuracy on the target: {scores['accuracy']:.2f}")

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import torch
 import yaml
-from helpers import ROOT, TINY_FLAGS, python, table_of
+from helpers import ROOT, TINY_FLAGS, python, quiet_trainer, table_of, tiny_data
 
 from dermadapt import demo
 from dermadapt.workflows import export as exporting
@@ -122,10 +122,49 @@ def test_the_demos_shift_hurts_and_adaptation_repairs_it(offline):
     assert auroc["adapted", "target"] > 0.95
 
 
-@pytest.mark.parametrize(
-    ("name", "shows"), [("quickstart", "p_melanoma"), ("own_module", "Final loss: 1.")]
-)
-def test_examples_run(name, shows, capsys, monkeypatch):
-    monkeypatch.setattr(sys, "argv", [name])
-    runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
-    assert shows in capsys.readouterr().out
+def test_the_quickstart_runs(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["quickstart"])
+    runpy.run_path(str(ROOT / "examples/quickstart.py"), run_name="__main__")
+    assert "p_melanoma" in capsys.readouterr().out
+
+
+def test_the_users_own_module_learns_and_trains_its_strategy(clinics):
+    example = runpy.run_path(str(ROOT / "examples/own_module.py"), run_name="__main__")
+    model, trainer = example["model"], example["trainer"]
+    learned = trainer.optimizers[0].state
+    assert all(learned[p]["exp_avg"].any() for p in model.strategy.parameters() if p.ndim == 2)
+    # New images from the source's camera, half of them melanomas.
+    (scores,) = quiet_trainer().test(model, tiny_data(clinics[1], clinics[0]), verbose=False)
+    assert scores["accuracy"] > 0.85
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig", "cp1252"])
+def test_configs_read_as_windows_saves_them_and_as_people_mean_them(encoding, command, capsys):
+    Path("configs").mkdir()
+    Path("configs/data.yaml").write_text("source: Hôpital région.csv\r\nseed: 010\r\n", encoding)
+    text = "# Réglages de l'été\r\ndata: data.yaml\r\ntrainer: {max_time: 1:12:00:00}\r\n"
+    Path("configs/fit.yaml").write_text(text + "out: predictions.csv\r\n", encoding)
+    with pytest.raises(SystemExit):
+        command("fit", "--config", "configs/fit.yaml", "--print_config")
+    config = yaml.safe_load(capsys.readouterr().out)
+    assert (config["data"]["source"], config["data"]["seed"]) == ("Hôpital région.csv", 10)
+    assert config["trainer"]["max_time"] == "1:12:00:00"
+
+
+def test_an_option_that_would_do_nothing_is_refused(clinics, command):
+    trained = [*TINY_FLAGS, "--model.strategy=MCC", "--data.target", clinics[1], "--model.lr=0.1"]
+    assert command("fit", *trained, "--data.source", clinics[0], "--trainer.max_steps=1")[0] == 0
+    (checkpoint,) = Path().glob("lightning_logs/*/checkpoints/*")
+    assert command("test", "--ckpt_path", checkpoint, *trained)[0] == 0
+    for job, option, cause in [
+        ("fit", "--out=run", "--trainer.default_root_dir"),
+        ("test", "--overwrite", "Only predict"),
+        ("fit", "--data.folds=3", "needs --data.fold"),
+        ("test", "--model.strategy=DANN", "no effect on test"),
+        ("test", "--model.backbone=test_vit", "brings its own backbones"),
+        ("predict", "--data.max_target=5", "no effect on predict"),
+    ]:
+        status, printed = command(
+            job, "--ckpt_path", checkpoint, "--data.target", clinics[1], option
+        )
+        assert status == 1 and cause in printed.splitlines()[-1]

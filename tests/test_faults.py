@@ -1,6 +1,7 @@
 """Kills, full disks and commands side by side: the right result or a clear error."""
 
 import errno
+import signal
 import subprocess
 import sys
 import time
@@ -92,3 +93,14 @@ def test_a_terminated_fit_does_not_report_success(clinics):
     )
     fit = ["fit", *TINY_FLAGS, "--data.source", clinics[0], "--trainer.max_steps=5"]
     assert start(*fit, "--trainer.callbacks=terminating.Terminate").wait() == 143
+
+
+def test_ctrl_c_in_training_says_so(clinics, command, monkeypatch):
+    monkeypatch.setattr(
+        DomainAdapter, "training_step", lambda *_: signal.raise_signal(signal.SIGINT)
+    )
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    for arguments in (["fit", *TINY_FLAGS, "--data.source", clinics[0]], ["demo"]):
+        status, printed = command(*arguments)
+        assert status == 130 and "Interrupted" in printed
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler

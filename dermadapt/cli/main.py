@@ -38,7 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return 143
         raise
     except KeyboardInterrupt:
-        _fail("Interrupted. Run the same command to go on from what was cached or saved.")
+        resume = "with --ckpt_path " if arguments[0] == "fit" else ""
+        _fail(f"Interrupted. Run the same command {resume}to go on from what was cached or saved.")
         return 130
 
 

@@ -4,7 +4,6 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import pairwise
 from pathlib import Path
 from types import NoneType
 from typing import Any, NoReturn, TypeVar, get_args
@@ -18,12 +17,16 @@ from dermadapt.errors import InputError, some
 from dermadapt.files import StrPath, existing
 from dermadapt.model.schedules import STUDY_EPOCHS
 from dermadapt.strategies.combination import built_in
+from dermadapt.text import read_text
 
 T = TypeVar("T")
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would keep the last without a word."""
+    """Reads numbers as people mean them, and refuses a repeated key.
+
+    To PyYAML, `12:00:00` is 43200, `010` is 8, `1e-3` is text, and the last of two keys wins.
+    """
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
@@ -32,15 +35,29 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _integer(loader: _Loader, node: yaml.ScalarNode) -> int | str:
+    if ":" in node.value:
+        return str(node.value)
+    return int(node.value) if node.value.lstrip("+-").isdigit() else loader.construct_yaml_int(node)
+
+
+_YAML = "tag:yaml.org,2002:"
+_Loader.add_constructor(f"{_YAML}int", _integer)
+_Loader.add_constructor(f"{_YAML}timestamp", lambda _loader, node: node.value)
+_Loader.add_implicit_resolver(
+    f"{_YAML}float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+)
+
+
 def read_yaml(path: StrPath) -> dict[str, Any]:
     """A config's settings. Python files beside it become importable by `class_path`."""
     file = existing(path)
     try:
-        config = yaml.load(file.read_bytes(), _Loader)
+        config = yaml.load(read_text(file), _Loader)
     except yaml.YAMLError as error:
-        cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
+        cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
         raise InputError(
-            f"{path} is not valid YAML: {cause}. Save it as UTF-8, use plain spaces and no tabs, "
+            f"{path} is not valid YAML: {cause}. Use plain spaces and no tabs, "
             "and put Windows paths in single quotes."
         ) from error
     if not isinstance(config, dict | None):
@@ -57,18 +74,6 @@ def make_importable(folder: Path) -> None:
 
 class ConfigParser(LightningArgumentParser):
     """Lightning's parser, with errors that give the cause and no page of usage."""
-
-    def parse_args(self, args: Any = None, *more: Any, **options: Any) -> Any:
-        """Check each config file first, since our reader's errors are clearer."""
-        words = [part for word in args or [] for part in str(word).split("=", 1)]
-        for option, value in pairwise(words):
-            if option in ("--config", "-c") and not value.lstrip().startswith("{"):
-                self._check_file(value)
-        return super().parse_args(args, *more, **options)
-
-    def _check_file(self, path: str) -> None:
-        if not read_yaml(path):
-            raise InputError(f"{path} is empty. Add settings to it, or leave --config out.")
 
     def validate(self, config: Namespace, *more: Any, **options: Any) -> None:
         """Also refuse a setting that was left blank, which would pass as `None` for any type."""
