@@ -5,9 +5,15 @@ from torch import Tensor
 from dermadapt import Outputs, Strategy
 
 
+def covariance(features: Tensor) -> Tensor:
+    # Not `torch.cov`, whose checks make every step wait for the GPU.
+    centred = features - features.mean(0)
+    return centred.T @ centred / (len(features) - 1)
+
+
 class DeepCORAL(Strategy):
     """Matches the covariance of the two domains' features."""
 
     def loss(self, source: Outputs, target: Outputs) -> Tensor:
-        gap = source.features.T.cov() - target.features.T.cov()
+        gap = covariance(source.features) - covariance(target.features)
         return gap.square().mean() / 4

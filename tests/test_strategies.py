@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import ExitStack
 from pathlib import Path
 
 import pandas as pd
@@ -20,6 +21,8 @@ from helpers import (
 )
 from lightning import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dermadapt import Context, DomainAdapter, InputError, Neck, Outputs, Strategy, Survey
@@ -66,28 +69,81 @@ def test_resumed_run_equals_unbroken_one(name, clinics):
         assert not differing(unbroken, run(f"{stop}.ckpt")), stop
 
 
+class Reads(Callback):
+    """Lists what the later steps read back from the device. On a GPU, each read would stall it."""
+
+    def __init__(self):
+        self.found, self.watching = [], ExitStack()
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step >= 2:
+            self.watching.enter_context(Copies(self.found))
+            self.watching.enter_context(Waits(self.found))
+
+    def on_train_batch_end(self, *_):
+        self.watching.close()
+
+
+class Copies(TorchFunctionMode):
+    def __init__(self, found):
+        super().__init__()
+        self.found = found
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function in (Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.__array__):
+            self.found.append(function)
+        # Code that reads freely on a CPU has to take the path that it takes on a GPU.
+        return False if function == Tensor.is_cpu.__get__ else function(*args, **(kwargs or {}))
+
+
+class Waits(TorchDispatchMode):
+    """Finds operations whose value, or whose shape, the host has to wait for."""
+
+    def __init__(self, found):
+        super().__init__()
+        self.found = found
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*function.tags}
+        if function is torch.ops.aten.index.Tensor:
+            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
+        if waits:
+            self.found.append(function)
+        return function(*args, **(kwargs or {}))
+
+
+def reads_of(strategy, clinics):
+    reads = Reads()
+    fitted(
+        tiny_model(strategy),
+        tiny_data(*clinics),
+        max_epochs=1,
+        limit_val_batches=0,
+        callbacks=[reads],
+    )
+    return reads.found
+
+
 @every_strategy
 def test_a_step_reads_no_number_back_from_the_device(name, clinics):
-    class Reads(TorchDispatchMode, Callback):
-        """Counts each `item()` in the last two steps. On a GPU, every one would stall it."""
+    assert reads_of(STRATEGIES[name](), clinics) == []
 
-        count = 0
 
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            self.count += function is torch.ops.aten._local_scalar_dense.default
-            return function(*args, **(kwargs or {}))
+@pytest.mark.parametrize(
+    "read", [float, Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.unique, lambda x: x[x > 0]]
+)
+def test_every_kind_of_read_is_noticed(read, clinics):
+    class Reading(Strategy):
+        def loss(self, source, target):
+            read(target.logits.detach()[0, :1])
+            return target.logits.mean()
 
-        def on_train_batch_start(self, trainer, *_):
-            if trainer.global_step == 2:
-                self.__enter__()
+    assert len(reads_of(Reading(), clinics)) == 2
 
-        def on_train_epoch_end(self, trainer, module):
-            self.__exit__(None, None, None)
-            self.shown = dict(trainer.progress_bar_metrics)
 
-    model, reads = tiny_model(STRATEGIES[name]()), Reads()
-    fitted(model, tiny_data(*clinics), max_epochs=1, limit_val_batches=0, callbacks=[reads])
-    assert reads.count == 0 and reads.shown["loss"] > 0
+def test_the_progress_bar_shows_the_loss(clinics):
+    model = fitted(tiny_model(), tiny_data(clinics[0]), max_epochs=1)
+    assert model.trainer.progress_bar_metrics["loss"] > 0
 
 
 def test_two_processes_agree_with_each_other_and_with_one(clinics):
