@@ -239,6 +239,7 @@ def test_results_saved_by_other_programs_read_as_ours(text):
         ("method,target,auroc,auprc\n", "no rows"),
         ("model,target,auroc,auprc\n", "no column named method.*Add it"),
         (SCORES.format("0.4\nTotal,,1.3,0.7"), "row 3 .* lacks a method or target"),
+        (SCORES.format("40"), "row 2 .* above 1"),
         (SCORES.format("0.4\nDANN,A,0.9,0.4"), "row 3 .* other scores"),
     ],
 )

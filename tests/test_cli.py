@@ -142,13 +142,13 @@ def test_the_users_own_module_learns_and_trains_its_strategy(clinics):
 def test_configs_read_as_windows_saves_them_and_as_people_mean_them(encoding, command, capsys):
     Path("configs").mkdir()
     Path("configs/data.yaml").write_text("source: Hôpital région.csv\r\nseed: 010\r\n", encoding)
-    text = "# Réglages de l'été\r\ndata: data.yaml\r\ntrainer: {max_time: 1:12:00:00}\r\n"
+    text = "# Réglages de l'été\r\nmodel:\r\ndata: data.yaml\r\ntrainer: {max_time: 1:12:00:00}\r\n"
     Path("configs/fit.yaml").write_text(text + "out: predictions.csv\r\n", encoding)
     with pytest.raises(SystemExit):
         command("fit", "--config", "configs/fit.yaml", "--print_config")
     config = yaml.safe_load(capsys.readouterr().out)
     assert (config["data"]["source"], config["data"]["seed"]) == ("Hôpital région.csv", 10)
-    assert config["trainer"]["max_time"] == "1:12:00:00"
+    assert (config["trainer"]["max_time"], config["model"]["lr"]) == ("1:12:00:00", None)
 
 
 def test_an_option_that_would_do_nothing_is_refused(clinics, command):

@@ -108,6 +108,8 @@ def _contents(file: Path, command: str, read: list[Path]) -> str:
         if isinstance(name := settings.get(section), str):
             read.append(file.expanduser().parent / name)
             settings[section] = read_yaml(read[-1])
+        elif name is None:  # A heading with no lines below it.
+            settings.pop(section, None)
     if command != "predict":
         # The configs that `fit` saved with its first checkpoints list these defaults of `predict`.
         defaults = {"out": "predictions.csv", "overwrite": False}

@@ -90,6 +90,8 @@ def read_results(path: Path) -> pd.DataFrame:
             table[name] = pd.to_numeric(cells.str.replace(",", "."))
         except ValueError as error:
             raise InputError(f"The column {name} of {path} must hold numbers: {error}") from error
+    if len(odd := table[table[["auroc", "auprc"]].abs().gt(1).any(axis=1)]):
+        raise InputError(f"Data row {odd.index[0] + 1} of {path} has a score above 1. Mend it.")
     if "format" in table:
         _check_format(table["format"].max(), path)
     adapts = (~table["method"].isin(["Src", "SourceOnly"])).astype(int)
