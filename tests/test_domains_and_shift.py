@@ -94,3 +94,20 @@ def test_shift_tells_another_camera_from_the_same(clinics, command):
     flags = [f"--{name}={value}" for name, value in settings.items()]
     assert command("shift", *clinics, "--out=out", *flags)[0] == 0
     assert "Colour divergence" in Path("out/report.html").read_text()
+
+
+def test_an_export_leaves_out_oral_lesions_and_clinical_photographs():
+    Path("export.csv").write_text(
+        "isic_id,Befund,age_approx,image_type,patient_id,anatom_site_1,anatom_site_4,anatom_site_special\n"
+        "cheek,1,60,dermoscopic,P1,Head and neck,Cheek,\n"
+        "photo,1,60,clinical: overview,P1,Head and neck,Cheek,\n"
+        "oral,1,60,dermoscopic,P2,Head and neck,,oral or genital\n"
+        "tongue,1,60,dermoscopic,P3,Head and neck,Mouth,\n"
+        "back,0,60,dermoscopic,P4,Trunk,,\n"
+    )
+    reading = {"label_column": "Befund", "label_map": {1: "mel", 0: "nv"}}
+    found = domains("export.csv", "out", clinic="B", **reading).tables
+    assert {name: table.to_numpy().tolist() for name, table in found.items()} == {
+        "B": [["back", "nevus", "", "P4"]],
+        "BLH": [["cheek", "melanoma", "", "P1"]],
+    }

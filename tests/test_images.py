@@ -59,14 +59,14 @@ def test_clutter_is_ignored_and_folders_name_classes():
     write_images(
         "f", ["MEL/a.jpg", "Naevus/deep/b.jpg", "MEL/a_superpixels.png", "MEL/a_Segmentation.png"]
     )
-    for clutter in (".DS_Store", "MEL/._a.jpg", "Thumbs.db", "LICENSE.txt", "MEL/c.heic"):
+    for clutter in (".DS_Store", "MEL/._a.jpg", "Thumbs.db", "LICENSE.txt", "MEL/c.dcm"):
         Path("f", clutter).write_text("x")
     domain = read_domain("f")
     assert dict(zip(domain.rows.image, domain.rows.label, strict=True)) == {
         "MEL/a.jpg": "melanoma",
         "Naevus/deep/b.jpg": "nevus",
     }
-    assert "c.heic" in domain.notes[0]
+    assert "c.dcm" in domain.notes[0]
 
 
 def test_bad_files_are_counted_and_named_in_one_error():

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import zipfile
 from collections import Counter
 from pathlib import Path
 
@@ -62,7 +63,8 @@ def test_a_table_survives_any_mix_of_spellings(seed):
         text = io.StringIO()
         style = {"delimiter": rng.choice(list(",;\t")), "quoting": int(maybe())}
         csv.writer(text, lineterminator=rng.choice(["\n", "\r\n", "\r"]), **style).writerows(rows)
-        domain = read("\ufeff" * maybe() + text.getvalue())
+        encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+        domain = read(text.getvalue().encode(encoding))
     assert cells(domain, "path", "label", "lesion") == [
         [str(Path(path).absolute()), label, lesion] for path, label, lesion in clean
     ]
@@ -137,8 +139,6 @@ def test_a_row_listed_twice_counts_once_and_two_labels_are_refused():
     [
         ("", "empty"),
         ("image,label\n", "empty"),
-        ("image,label\nü.jpg,mel\n".encode("cp1252"), "not UTF-8"),
-        ("image,label\na.jpg,mel\n".encode("utf-16"), "not UTF-8"),
         ('image,label\n"a.jpg,mel\nb.jpg,nv\n', "stray quote"),
         ("image,label\na.jpg,Melanoma, NOS\n", "Row 2 .* 3 cells"),
         ("image,label,Label\na.jpg,mel,nv\n", "two columns named label"),
@@ -174,7 +174,7 @@ def test_an_archive_download_is_read_from_its_folder():
     )
     domain = read_domain("download")
     assert list(domain.rows.label) == ["melanoma", "melanoma metastasis", "nevus"]
-    assert "extra.jpg" in domain.notes[0]
+    assert "1 image not in its table left out: extra.jpg" in domain.notes[0]
 
 
 def archive(row):
@@ -210,7 +210,7 @@ def archive(row):
     ],
 )
 def test_published_tables_give_their_class_counts(name, label_of, counts):
-    ours = Counter(interpret(open_table(METADATA / name, Columns()), Columns()).label)
+    ours = Counter(interpret(open_table(METADATA / name, Columns()), Columns())[0].label)
     with (METADATA / name).open(encoding="utf-8") as file:
         independent = Counter(map(label_of, csv.DictReader(file)))
     pair = ("1", "0") if "2020" in name else ("melanoma", "nevus")
@@ -222,3 +222,173 @@ def test_every_reader_gives_patients():
     assert cells(read("image,patient_id\nin/a.jpg,P1\nin/b.jpg,NA\n"), "patient") == [["P1"], [""]]
     assert cells(read_domain("in"), "patient") == [[""], [""]]
     assert cells(read_domain([{"image": "in/a.jpg", "patient_id": 7}]), "patient") == [["7"]]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name", "label"),
+    [
+        ("cp1252", "Müller_1.jpg", "Nävus"),
+        ("cp1251", "родинка.jpg", "невус"),
+        ("utf-16", "Łódź.jpg", "nævus"),
+    ],
+)
+def test_excels_plain_csv_and_unicode_text(encoding, name, label):
+    write_images(".", [name])
+    domain = read(f"image\tlabel\r\n{name}\t{label}\r\n".encode(encoding))
+    assert cells(domain, "image", "label") == [[name, "nevus"]]
+
+
+@pytest.mark.parametrize("header", ["LesionID,PatientID", "Lesion No.,Patient #", "lesion,MRN"])
+def test_an_id_survives_its_spelling_and_a_missing_one_is_empty(header):
+    ids = ["12", "12.0", '"12,00"', "ab 1", "AB  1", "007", "1.10", "0", "N/A", "None", "-1", ""]
+    write_images(".", [f"{n}.png" for n in range(len(ids))])
+    domain = read("\n".join([f"image,{header}", *(f"{n}.0,{i},{i}" for n, i in enumerate(ids))]))
+    right = ["12", "12", "12", "ab 1", "ab 1", "007", "1.10", "0", "", "", "", ""]
+    assert list(domain.rows.lesion) == list(domain.rows.patient) == right
+
+
+def workbook(rows, merged=()):
+    book = Workbook()
+    for row in rows:
+        book.active.append(row)
+    for cells in merged:
+        book.active.merge_cells(cells)
+    book.save("table.xlsx")
+    return "table.xlsx"
+
+
+def test_a_merged_cell_counts_for_each_of_its_rows():
+    write_images(".", ["a.jpg", "b.jpg", "c.jpg", "d.jpg"])
+    rows = [["Visits"], ["patient", "lesion", "image", "label"], ["P1", 1, "a.jpg", "mel"]]
+    rows += [[None, None, "b.jpg"], [None, 2, "c.jpg", "nv"], [None, None, "d.jpg"]]
+    domain = read_domain(workbook(rows, ["A1:D1", "A3:A5", "B3:B4", "D3:D4"]))
+    assert cells(domain, "patient", "lesion", "label") == [
+        *[["P1", "1", "melanoma"]] * 2,
+        ["P1", "2", "nevus"],
+        ["", "", ""],
+    ]
+
+
+@pytest.mark.parametrize("merged", [[], ["A2:A3"]])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_damaged_workbook_is_read_or_called_damaged(seed, merged):
+    write_images(".", ["a.jpg"])
+    with zipfile.ZipFile(workbook([["image", "n"], ["a.jpg", 1]], merged)) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    rng, refused = np.random.default_rng(seed), 0
+    for name, data in parts.items():
+        for damaged in (data[: rng.integers(len(data))], data.replace(b'"1"', b'"x"'), None):
+            with zipfile.ZipFile("table.xlsx", "w") as archive:
+                for part, content in {**parts, name: damaged}.items():
+                    if content is not None:
+                        archive.writestr(part, content)
+            try:
+                assert list(read_domain("table.xlsx").rows.image) == ["a.jpg"]
+            except InputError as error:
+                refused += "damaged" in str(error)
+    assert refused >= 6
+
+
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        ("MEL,NV,SCCKA,Scar\n1,0,0,0\n0,0,1,0\n0,0,0,1", ["melanoma", "sccka", "scar"]),
+        ("MEL,NV,Scar,biopsied\n1,0,0,1\n0,1,0,0\n0,0,1,1", ["melanoma", "nevus", "scar"]),
+        ("MEL,NV,UNK,age\n1.0,0,0,50\n0,0,1,60\n0,0,0,7", ["melanoma", "", ""]),
+        ("Common Nevus,Atypical Nevus,Melanoma\nX,,\n,X,\n,,X", ["nevus", "nevus", "melanoma"]),
+        (" benign, malignant, Unlabeled\n1,0,0\n0,1,0\n0,0,1", ["benign", "malignant", ""]),
+        ("melanoma,other\nTRUE,FALSE\nFALSE,TRUE\nTRUE,FALSE", ["melanoma", "other", "melanoma"]),
+        (
+            "melanoma,seborrheic_keratosis\n1.0,0.0\n0.0,1.0\n0.0,0.0",
+            ["melanoma", "seborrheic_keratosis", "nevus"],
+        ),
+        ("male,female,age\n1,0,50\n0,1,60\n1,0,70", ["", "", ""]),
+        ("p_melanoma,p_nevus\n0.9,0.1\n0.2,0.8\n1.0,0.0", ["", "", ""]),
+    ],
+)
+def test_a_column_for_each_class(text, labels):
+    write_images(".", names := ["a.jpg", "b.jpg", "c.jpg"])
+    lines = map(",".join, zip(["filename", *names], text.split("\n"), strict=True))
+    assert list(read("\n".join(lines)).rows.label) == labels
+
+
+@pytest.mark.parametrize(
+    "header", ["img_id,diagnostic", "clinic,derm,diagnosis", "FileName,Class", "Image Name,Dx"]
+)
+def test_published_column_names_and_the_note_on_them(header):
+    write_images(".", ["a.png"])
+    *_, image, label = header.split(",")
+    domain = read(f"{header}\n{'b.png,' * header.startswith('clinic')}a.png,NEV")
+    assert cells(domain, "image", "label") == [["a.png", "nevus"]]
+    image, label = image.lower().replace(" ", "_"), label.lower()
+    assert domain.notes == (f"Columns: image from {image}; label from {label}.",)
+
+
+def test_only_dermoscopic_rows_of_an_export_are_read():
+    write_images("download", ["a.jpg", "b.jpg", "c.jpg"])
+    rows = ["a,dermoscopic", "b,", "c,clinical: close-up", "d,RCM: tile", "e,TBP tile: overview"]
+    Path("download/metadata.csv").write_text("\n".join(["isic_id,image_type", *rows]))
+    domain = read_domain("download")
+    assert list(domain.rows.image) == ["a", "b"]
+    assert domain.notes[0].startswith("3 images left out as not dermoscopic: clinical: close-up 1")
+    with pytest.raises(InputError, match=r"no dermoscopic image.*remove the column image_type"):
+        read("isic_id,image_type\nc,clinical: overview")
+
+
+def test_a_label_column_never_falls_back_on_one_that_was_turned_down():
+    write_images(".", ["a.jpg", "b.jpg", "c.jpg"])
+    Path("s.csv").write_text("image,diagnosis,histology\na.jpg,nv,mel\nb.jpg,mel,nv")
+    Path("t.csv").write_text("image,diagnosis\nc.jpg,nv")
+    with pytest.raises(InputError, match="t has no column 'histology'"):
+        _ = DomainDataModule("s.csv", "t.csv", label_column="histology").target
+    Path("t.csv").write_text("image,dx\nc.jpg,nv")
+    target = DomainDataModule("s.csv", "t.csv", label_column="histology").target
+    assert target.notes == ("Columns: image from image; label from dx; it has no histology.",)
+
+
+@pytest.mark.parametrize("option", ["images", "image_column", "label_column", "patient_column"])
+def test_an_option_for_tables_is_refused_without_one(option):
+    write_images(".", ["f/mel/a.jpg", "f/nv/b.jpg", "other/c.jpg"])
+    with pytest.raises(InputError, match=f"--{option}"):
+        _ = DomainDataModule("f", **{option: "other"}).classes
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        (",photo,verdict\n0,a.png,mel", "columns are: photo, verdict. .*--image_column 'photo'"),
+        ("Visits\n\n,photo,verdict\n0,a.png,mel", "columns are: photo, verdict"),
+        (",label\na.png,mel", "has no name. Call it image"),
+        ("lesion_id,MEL,NV\nIL_1,1,0", "row for each image: join"),
+        ("image,label\nIL_1,mel", "IL_1 is a folder. .*row for each image"),
+    ],
+)
+def test_the_advice_fits_the_table(text, advice):
+    write_images(".", ["IL_1/a.png"])
+    with pytest.raises(InputError, match=advice):
+        read(text)
+
+
+DICOM = bytes(128) + b"DICM" + bytes(64)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "kind"),
+    [
+        ("a.dcm", DICOM, "DICOM"),
+        ("IM0001", DICOM, "DICOM"),
+        ("a.zip", b"PK\3\4", "zip.*Unpack"),
+        ("a.npz", b"PK\3\4", "NumPy"),
+        ("model.ckpt", b"PK\3\4", "checkpoint"),
+        ("metadata.jsonl", b'{"file_name": "a.png"}', "JSON Lines"),
+        ("a.xls", b"\xd0\xcf\x11\xe0", "Excel 97.*xlsx"),
+    ],
+)
+def test_other_formats_are_named_wherever_they_are_given(name, content, kind):
+    Path("f").mkdir()
+    Path("f", name).write_bytes(content)
+    listed = [pd.DataFrame({"image": [cell]}) for cell in (f"f/{name}", Path(name).stem)]
+    for given in (f"f/{name}", "f", *listed):
+        with pytest.raises(InputError, match=kind) as error:
+            read_domain(given)
+        assert "(missing)" not in str(error.value)

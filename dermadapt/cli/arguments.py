@@ -36,6 +36,8 @@ def build_parser() -> ArgumentParser:
     classify.add_argument("model", metavar="MODEL", help="a checkpoint")
     classify.add_argument("target", metavar="IMAGES", help=f"{_DOMAIN}, or one image")
     _output(classify, "FILE")
+    classify.add_argument("--classes", nargs="+", metavar="CLASS", help="score only these classes")
+    classify.add_argument("--positive", metavar="CLASS", help="check that the model detects this")
     add_reading(classify)
 
     export = command("export", "write a model as ONNX")
@@ -83,7 +85,7 @@ def _domains(parser: ArgumentParser) -> None:
     )
     _output(parser, "DIR")
     parser.add_argument("--clinic", metavar="H|B|M", help="the clinic of an archive export")
-    _images(parser)
+    add_reading(parser)
 
 
 def _shift(parser: ArgumentParser) -> None:
@@ -128,15 +130,17 @@ def add_classes(parser: ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, help="default: 0")
 
 
-def _images(parser: ArgumentParser) -> None:
+def add_reading(parser: ArgumentParser) -> None:
+    """The options that help to read a domain."""
     parser.add_argument(
         "--images", action="append", metavar="DIR", help="where a table's images are; repeatable"
     )
-
-
-def add_reading(parser: ArgumentParser) -> None:
-    """The options that help to read a table."""
-    _images(parser)
+    parser.add_argument(
+        "--label_map",
+        "--label-map",
+        metavar="MAP",
+        help="rename and merge labels, as in '{1: melanoma, 0: nevus}'",
+    )
     for role in ("image", "label", "lesion", "patient"):
         names = f"--{role}_column", f"--{role}-column"
         parser.add_argument(*names, metavar="NAME", help=f"a table's {role} column")

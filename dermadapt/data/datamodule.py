@@ -1,7 +1,7 @@
 """The LightningDataModule that pairs a labelled source with an unlabelled target."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -27,11 +27,20 @@ from dermadapt.data.batches import (
 )
 from dermadapt.data.cohort import Cohort, Part, Split, build_cohort, source_marks
 from dermadapt.data.columns import Columns
-from dermadapt.data.domain import Domain, ImageFolders, read_domain
+from dermadapt.data.diagnoses import class_name
+from dermadapt.data.domain import Domain, ImageFolders, read_domains
 from dermadapt.data.features import Extractor, Features
+from dermadapt.data.label_map import (
+    LabelMap,
+    check_label_map,
+    parse_label_map,
+    relabel,
+    without_numbered_folders,
+)
 from dermadapt.data.labels import Classes, find_classes
 from dermadapt.data.loader import Loader
 from dermadapt.data.pixels import Pixels, usable_cores
+from dermadapt.data.vocabulary import spelling
 from dermadapt.errors import InputError, check_at_least, some
 
 DomainLike: TypeAlias = str | Path | pd.DataFrame | Dataset | Domain  # type: ignore[type-arg]
@@ -53,6 +62,16 @@ class Needs:
     trained_on: frozenset[str] = frozenset()
 
 
+def read_with_options(given: Sequence[object], options: Mapping[str, Any]) -> list[Domain]:
+    """Read domains for several DataModules, and refuse any of their `options` that none uses."""
+    roles = ("image", "label", "lesion", "patient")
+    columns = Columns(*(options.get(f"{role}_column") for role in roles))
+    domains = read_domains(given, options.get("images"), columns)
+    if not any(isinstance(one, Domain) for one in given):
+        check_label_map(parse_label_map(options.get("label_map")), domains)
+    return domains
+
+
 class DomainDataModule(LightningDataModule):
     """Pairs class-balanced batches of a labelled source with batches of an unlabelled target.
 
@@ -71,7 +90,6 @@ class DomainDataModule(LightningDataModule):
         image_column: The column of image paths or ids, if it has an unusual name.
         label_column: The column of labels, likewise.
         lesion_column: The column of lesion ids, likewise.
-        patient_column: The column of patient ids, likewise.
         augment: Albumentations transforms that take the place of the study's crop and flip.
         balance: At 1, each class of the source is drawn equally often. At 0, each image is.
         validation_share: The share of the source's lesions that is held out.
@@ -80,6 +98,9 @@ class DomainDataModule(LightningDataModule):
         max_per_class: Use at most this many images of each class from each source.
         max_target: Adapt to at most this many target images. All are still predicted and scored.
         num_workers: Loader processes. By default none on a CPU, and up to eight for each GPU.
+        patient_column: The column of patient ids, if it has an unusual name.
+        label_map: Renames and merges labels, such as `{1: "melanoma", 0: "nevus"}`. A label that
+            is mapped to `None` is left out, and one that is mapped to itself stays a class.
     """
 
     def __init__(
@@ -105,6 +126,7 @@ class DomainDataModule(LightningDataModule):
         max_target: int | None = None,
         num_workers: int | None = None,
         patient_column: str | None = None,
+        label_map: LabelMap = None,
     ) -> None:
         super().__init__()
         check_at_least(0, balance=balance, seed=seed, fold=fold, num_workers=num_workers)
@@ -123,37 +145,61 @@ class DomainDataModule(LightningDataModule):
         self.extractor: Extractor | None = None
         self._source, self._target, self._image_size = source, target, image_size
         self._keep, self._positive = [classes] if isinstance(classes, str) else classes, positive
-        self._images = images
-        self._columns = Columns(image_column, label_column, lesion_column, patient_column)
+        self._label_map = parse_label_map(label_map)
+        self._reading = {
+            "images": images,
+            "label_map": label_map,
+            "image_column": image_column,
+            "label_column": label_column,
+            "lesion_column": lesion_column,
+            "patient_column": patient_column,
+        }
+
+    @cached_property
+    def _as_read(self) -> list[Domain]:
+        """The sources and then the target, before their labels are mapped."""
+        sources = self._source if isinstance(self._source, list | tuple) else [self._source]
+        given = [one for one in (*sources, self._target) if one is not None]
+        return read_with_options(given, self._reading)
 
     @cached_property
     def sources(self) -> list[Domain]:
         """The labelled domains."""
-        given = self._source if isinstance(self._source, list | tuple) else [self._source]
-        return [read_domain(one, self._images, self._columns) for one in given if one is not None]
+        read = self._as_read if self._target is None else self._as_read[:-1]
+        return [relabel(source, self._label_map, self._own_classes()) for source in read]
 
     @cached_property
     def target(self) -> Domain | None:
         """The domain to adapt to."""
         if self._target is None:
             return None
-        return read_domain(self._target, self._images, self._columns)
+        target = relabel(self._as_read[-1], self._label_map, self._own_classes())
+        labels = {label for source in self.sources for label in source.rows["label"].unique()}
+        return without_numbered_folders(target, self._label_map, {*labels, *self._own_classes()})
+
+    def _own_classes(self) -> list[str]:
+        """Labels that stay classes: a trained model's, or those the user asks for by name."""
+        if self.needs.classes is not None:
+            return list(self.needs.classes.names)
+        asked = [*(self._keep or []), *([] if self._positive is None else [self._positive])]
+        return [spelling(name) for name in asked if not class_name(name)]
 
     @cached_property
     def classes(self) -> Classes:
         """The source's classes, or a trained model's if there is no source."""
-        domains = [*self.sources, *filter(None, [self.target])]
-        self._columns.check_used(dict.fromkeys(name for one in domains for name in one.header))
         trained = self.needs.classes
         if not self.sources:
             if trained is None:
                 raise InputError("There is no source. Give labelled images with --data.source.")
-            return trained
+            return trained.narrowed(self._keep, self._positive)
         keep, positive = self._keep, self._positive
         if trained is not None:
             labels = {label for source in self.sources for label in source.rows["label"].unique()}
             if labels.issuperset(trained.names):
-                keep, positive = keep or list(trained.names), positive or trained.positive
+                keep, positive = (
+                    keep or list(trained.names),
+                    trained.positive if positive is None else positive,
+                )
         found = find_classes(self.sources, keep, positive)
         if trained not in (None, found):
             assert trained is not None
@@ -199,7 +245,8 @@ class DomainDataModule(LightningDataModule):
         if needs != self.needs:
             before = self._cohort_inputs() if "cohort" in vars(self) else None
             self.needs, self.extractor = needs, None
-            vars(self).pop("classes", None)
+            for name in ("classes", "sources", "target"):
+                vars(self).pop(name, None)
             if before and before != self._cohort_inputs():
                 del self.cohort
 

@@ -1,31 +1,37 @@
-"""Finds image files: all of those below a folder, or the one that a table names."""
+"""Lists the pictures below a folder, and reads classes, lesions and patients from its folders."""
 
-import filecmp
 import os
-import unicodedata
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 
-from dermadapt.data.vocabulary import KNOWN
-from dermadapt.errors import InputError, some
+import pandas as pd
+
+from dermadapt.data.diagnoses import MELANOMA, NEVUS, class_name
+from dermadapt.data.formats import is_clutter, is_picture, remedies
+from dermadapt.data.masks import find_masks
+from dermadapt.data.vocabulary import KNOWN, any_of, map_distinct, spelling, words
+from dermadapt.errors import counted, some
 from dermadapt.files import StrPath
 
-_SUFFIXES = tuple(KNOWN["image_suffixes"])
-_MASKS = tuple(f"{ending}.png" for ending in KNOWN["mask_endings"])
+_FOLDERS = {role: any_of(patterns) for role, patterns in KNOWN["folders"].items()}
+_OF_IMAGES = r"(?: (?:images?|photos?|pictures))?"
+_DERMOSCOPY = any_of(f"{name}{_OF_IMAGES}" for name in KNOWN["wording"]["dermoscopy"])
+_OTHER_IMAGE_TYPES = any_of(f"{n}{_OF_IMAGES}" for n in KNOWN["wording"]["other_image_types"])
+_KNOWN_CLASSES = {MELANOMA, NEVUS, "benign", "malignant", *KNOWN["one_hot"]["classes"]}
 
 
-def is_image(name: str) -> bool:
-    """Whether a file name is that of a photograph in a format that we read."""
-    return name.lower().endswith(_SUFFIXES) and not name.lower().endswith(_MASKS)
+def as_folders(images: StrPath | Sequence[StrPath] | None) -> list[Path]:
+    """None, one or several folders, as a list."""
+    listed = [images] if isinstance(images, str | os.PathLike) else images or []
+    return [Path(folder).expanduser() for folder in listed]
 
 
-def walk(folder: Path) -> Iterator[str]:
+def walk(folder: Path, skip_unreadable: bool = False) -> Iterator[str]:
     """The visible files below a folder, in order, as relative paths with forward slashes."""
 
     def fail(error: OSError) -> None:
-        raise error
+        if not skip_unreadable:
+            raise error
 
     seen = set()
     for here, folders, names in os.walk(folder, onerror=fail, followlinks=True):
@@ -38,87 +44,96 @@ def walk(folder: Path) -> Iterator[str]:
         yield from (prefix + name for name in sorted(names) if not name.startswith("."))
 
 
-def image_id(name: str) -> str:
-    """A file name without its suffix or the ending that only some publishers add.
+def photographs(folder: Path, files: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The dermoscopic photographs among a folder's files, and notes that count the others."""
+    paths = {name: os.path.join(folder, name) for name in files}
+    pictures = {name: path for name, path in paths.items() if is_picture(path)}
+    unread = [name for name in files if name not in pictures and not is_clutter(name)]
+    mask_paths = find_masks(list(pictures.values()))
+    masks = [name for name, path in pictures.items() if path in mask_paths]
+    kept = [name for name, path in pictures.items() if path not in mask_paths]
+    other_types = _other_image_types(kept)
 
-    >>> image_id("ISIC_0000017_downsampled.JPG")
-    'ISIC_0000017'
-    """
-    stem = name.rpartition(".")[0] if name.lower().endswith(_SUFFIXES) else name
-    return stem.removesuffix(KNOWN["id_ending"])
-
-
-def as_folders(images: StrPath | Sequence[StrPath] | None) -> list[Path]:
-    """None, one or several folders, as a list."""
-    listed = [images] if isinstance(images, str | os.PathLike) else images or []
-    return [Path(folder).expanduser() for folder in listed]
-
-
-class ImageFinder:
-    """Resolves what a table calls an image, looking beside the table and in the named folders."""
-
-    def __init__(self, beside: Path, named: Sequence[Path]) -> None:
-        for folder in named:
-            if not folder.is_dir():
-                raise InputError(f"The image folder {folder} does not exist. Check --images.")
-        self.beside, self.named = beside, named
-
-    def __call__(self, name: str) -> str:
-        """The file's absolute path, or empty text if there is none."""
-        name = name.replace("\\", "/")
-        if name.lower().endswith(_SUFFIXES) or "/" in name:
-            for folder in (self.beside, *self.named):
-                if os.path.isfile(path := os.path.join(folder, name)):
-                    return _absolute(path)
-        parts = [part for part in _fold(name).split("/") if part not in ("", ".", "..")]
-        key = _fold(image_id(name.rpartition("/")[2]))
-        # A folder that the user named stands in for whatever folders the table spells out.
-        matches = _matching(self._in_named.get(key, []), parts)
-        matches = matches or _matching(self._in_named.get(key, []), parts[-1:])
-        matches = matches or _matching(self._in_beside.get(key, []), parts)
-        if not all(filecmp.cmp(matches[0], other, shallow=False) for other in matches[1:]):
-            raise InputError(
-                f"The image {name!r} could be any of {some(matches)}. "
-                "Give its path in the table, or name its folder with --images."
-            )
-        return _absolute(matches[0]) if matches else ""
-
-    @cached_property
-    def _in_named(self) -> dict[str, list[str]]:
-        return _index(self.named)
-
-    @cached_property
-    def _in_beside(self) -> dict[str, list[str]]:
-        return _index([self.beside])
+    notes = []
+    if unread:
+        advice = [] if kept else remedies(paths[name] for name in unread)
+        left_out = f"{counted(len(unread), 'file')} in other formats left out: {some(unread)}."
+        notes.append(" ".join([left_out, *advice]))
+    if masks:
+        notes.append(f"{counted(len(masks), 'mask')} left out: {some(masks)}.")
+    if other_types:
+        left_out = f"{counted(len(other_types), 'image')} left out as not dermoscopic"
+        notes.append(f"{left_out}: {some(other_types)}.")
+    return [name for name in kept if name not in other_types], notes
 
 
-def _absolute(path: str) -> str:
-    # ".." after a link means the link's real parent, which only realpath knows.
-    folder, name = os.path.split(path)
-    return os.path.join(os.path.realpath(folder) if ".." in path else os.path.abspath(folder), name)
+def folder_rows(folder: Path, names: Sequence[str]) -> tuple[pd.DataFrame, list[str]]:
+    """A domain's rows for these pictures below a folder, and a note if splits were pooled."""
+    root = folder.resolve()
+    parents = pd.Series([name.rpartition("/")[0] for name in names], dtype=object)
+    classes = _class_folders(list(parents.unique()))
+    labels = parents.map(classes).astype(object)
+    rows = pd.DataFrame(
+        {
+            "image": list(names),
+            "given_label": map_distinct(labels, spelling),
+            "label": map_distinct(labels, class_name),
+            "lesion": map_distinct(parents, _lesion),
+            "patient": map_distinct(parents, _patient),
+            "path": [str(root / name) for name in names],
+        },
+        dtype=object,
+    )
+    tops = dict.fromkeys(parent.split("/")[0] for parent in classes if parent)
+    pooled = [top for top in tops if _is("splits", top)]
+    note = f"The folders {some(pooled)} are not classes, and are read together."
+    return rows, [note] if len(pooled) > 1 else []
 
 
-def _fold(text: str) -> str:
-    # Windows and macOS ignore case, and macOS stores accents apart from their letters.
-    return unicodedata.normalize("NFC", text).lower()
+def _is(role: str, folder: str) -> bool:
+    return _FOLDERS[role].fullmatch(words(folder)) is not None
 
 
-def _index(folders: Sequence[Path]) -> dict[str, list[str]]:
-    index = defaultdict(list)
-    for folder in folders:
-        for name in filter(is_image, walk(folder)):
-            index[_fold(image_id(name.rpartition("/")[2]))].append(f"{folder.as_posix()}/{name}")
-    return index
+def _class_folders(parents: list[str]) -> dict[str, str]:
+    """For each path of folders, the one that names its class, or empty text."""
+
+    def may_be_class(name: str) -> bool:
+        is_type = _DERMOSCOPY.fullmatch(words(name))
+        return bool(name) and not is_type and not any(_is(role, name) for role in _FOLDERS)
+
+    paths = [list(filter(may_be_class, parent.split("/"))) for parent in parents]
+    levels = [{p[n] for p in paths if len(p) > n} for n in range(max(map(len, paths), default=0))]
+    # Clinics, years or a download's own name may lie above the classes, and even be named for one.
+    several = [n for n, names in enumerate(levels) if len(names) > 1]
+    known = [n for n, names in enumerate(levels) if _KNOWN_CLASSES & set(map(class_name, names))]
+    level = ([n for n in known if n in several] or known or several or [0])[0]
+    return {
+        parent: path[level] if len(path) > level else _known_class(path)
+        for parent, path in zip(parents, paths, strict=True)
+    }
 
 
-def _matching(paths: list[str], parts: list[str]) -> list[str]:
-    """The paths that end in the same folders, and in the same suffix if one is given."""
-    if not paths:
-        return []
-    folders = "".join(f"/{part}" for part in parts[:-1])
-    suffix = os.path.splitext(parts[-1])[1] if parts[-1].endswith(_SUFFIXES) else ""
-    return [
-        path
-        for path in paths
-        if f"/{_fold(path)}".rpartition("/")[0].endswith(folders) and _fold(path).endswith(suffix)
-    ]
+def _known_class(path: list[str]) -> str:
+    return next((name for name in path if class_name(name) in _KNOWN_CLASSES), "")
+
+
+def _lesion(parent: str) -> str:
+    parts = parent.split("/")
+    at = next((n for n, name in enumerate(parts) if _is("lesion", name)), None)
+    # With the folders above it, since each class or patient may count its lesions from 1.
+    return "" if at is None else "/".join(p for p in parts[: at + 1] if not _is("splits", p))
+
+
+def _patient(parent: str) -> str:
+    return next((name for name in parent.split("/") if _is("patient", name)), "")
+
+
+def _other_image_types(names: list[str]) -> dict[str, None]:
+    """The pictures in folders such as `clinical`, if there is one such as `dermoscopic` too."""
+    parents = {name.rpartition("/")[0] for name in names}
+    folders = {parent: list(map(words, parent.split("/"))) for parent in parents}
+    dermoscopic = {p for p in parents if any(map(_DERMOSCOPY.fullmatch, folders[p]))}
+    others = {
+        p for p in parents - dermoscopic if any(map(_OTHER_IMAGE_TYPES.fullmatch, folders[p]))
+    }
+    return dict.fromkeys(n for n in names if dermoscopic and n.rpartition("/")[0] in others)

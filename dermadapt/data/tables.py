@@ -2,25 +2,42 @@
 
 import csv
 import re
-import zipfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
 import pandas as pd
 
-from dermadapt.data.vocabulary import KNOWN, column_name
+from dermadapt.data.decoding import image_suffixes
+from dermadapt.data.formats import other_format
+from dermadapt.data.vocabulary import KNOWN, USUAL_COLUMNS, column_name
+from dermadapt.data.workbooks import open_sheets
 from dermadapt.errors import InputError, some
 from dermadapt.files import unescape_cell
+from dermadapt.text import read_text
 
 MAX_ROWS = 2_000_000
 _HEADER_WITHIN = 100
 _DELIMITERS = ",;\t|"
-_SUFFIX = "|".join(re.escape(suffix) for suffix in KNOWN["image_suffixes"])
-_LISTED_IMAGE = re.compile(rf'"?(.+?(?:{_SUFFIX}))"?(?:[\s,;]+([^,;\t]*))?', re.IGNORECASE)
+_HEADER_WORDS = USUAL_COLUMNS | set(KNOWN["synonyms"])
 
 Rows = Iterable[Sequence[str]]
+Wanted = Collection[str] | Callable[[Sequence[str]], Collection[str]]
+
+
+class MissingColumnError(InputError):
+    """No row of a table names the column that it must have.
+
+    Attributes:
+        cause: The message without its remedy.
+        header: The row that looks most like a header.
+        first_row: The row below that.
+    """
+
+    cause: str
+    header: Sequence[str]
+    first_row: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -32,43 +49,53 @@ class Table:
     header: list[str]
 
 
-def read_table(table: Path | pd.DataFrame, keys: Collection[str], wanted: Collection[str]) -> Table:
-    """Read the `wanted` columns below the first row that names one of the columns in `keys`."""
+def read_table(table: Path | pd.DataFrame, keys: Collection[str], wanted: Wanted) -> Table:
+    """Read the columns below the row that names one of the columns in `keys`.
+
+    `wanted` lists the columns to keep, or is a function that picks them from the header.
+    """
     if isinstance(table, pd.DataFrame):
-        _check_length("The DataFrame", len(table))
-        text = table.astype(object).where(table.notna(), "")
-        rows = chain([list(table.columns)], text.itertuples(index=False))
-        return _from_rows("the DataFrame", (list(map(_cell_text, r)) for r in rows), keys, wanted)
+        return _from_rows("the DataFrame", _frame_rows(table), keys, wanted)
+    if found := other_format(str(table)):
+        raise InputError(f"{table} is {found.name}, which is not read as images. {found.remedy}")
     if table.suffix.lower() in (".xlsx", ".xlsm"):
         return _read_workbook(table, keys, wanted)
     try:
         return _read_text(table, keys, wanted)
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{table} is not UTF-8 text. Save it as 'CSV UTF-8' or as an .xlsx workbook."
-        ) from error
     except csv.Error as error:
         raise InputError(f"{table} is not valid CSV ({error}). Look for a stray quote.") from error
 
 
-def _read_text(path: Path, keys: Collection[str], wanted: Collection[str]) -> Table:
-    with path.open(encoding="utf-8-sig") as file:
+def _frame_rows(frame: pd.DataFrame) -> Rows:
+    _check_length("The DataFrame", len(frame))
+    if named := [name for name in frame.index.names if name is not None and name not in frame]:
+        frame = frame.reset_index(named)
+    text = frame.astype(object).where(frame.notna(), "")
+    rows = chain([list(frame.columns)], text.itertuples(index=False))
+    return (list(map(_cell_text, row)) for row in rows)
+
+
+def _read_text(path: Path, keys: Collection[str], wanted: Wanted) -> Table:
+    with path.open("rb") as file:
         # Counting first refuses an oversized table before it can fill the memory.
-        blocks = iter(lambda: file.read(1 << 20), "")
-        lines = 0
-        for block in blocks:
-            lines += block.count("\n")
-            _check_length(str(path), lines - 1)
-        file.seek(0)
-        top = list(islice(file, _HEADER_WITHIN))
-        if "\0" in "".join(top):
-            raise UnicodeDecodeError("utf-8", b"\0", 0, 1, "binary data")
-        delimiter = max(_DELIMITERS, key=lambda mark: _fit(top, mark, keys))
-        is_list = any(_LISTED_IMAGE.fullmatch(line.strip()) for line in _filled(top)[:1])
-        if is_list and not _fit(top, delimiter, keys)[0]:
-            return _from_rows(str(path), _listed(path, chain(top, file)), ["image"], wanted)
-        rows = csv.reader(chain(top, file), delimiter=delimiter, skipinitialspace=True, strict=True)
-        return _from_rows(str(path), rows, keys, wanted)
+        count = 0
+        while block := file.read(1 << 20):
+            count += block.count(b"\n")
+            _check_length(str(path), count - 1)
+    split = read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    lines = (f"{line}\n" for line in split)
+    top = list(islice(lines, _HEADER_WITHIN))
+    delimiter = max(_DELIMITERS, key=lambda mark: _fit(top, mark, keys))
+    is_list = any(_listed_image().fullmatch(line.strip()) for line in _filled(top)[:1])
+    if is_list and not _fit(top, delimiter, keys)[0]:
+        return _from_rows(str(path), _listed(path, chain(top, lines)), ["image"], wanted)
+    rows = csv.reader(chain(top, lines), delimiter=delimiter, skipinitialspace=True, strict=True)
+    return _from_rows(str(path), rows, keys, wanted)
+
+
+def _listed_image() -> re.Pattern[str]:
+    suffix = "|".join(map(re.escape, image_suffixes()))
+    return re.compile(rf'"?(.+?(?:{suffix}))"?(?:[\s,;]+([^,;\t]*))?', re.IGNORECASE)
 
 
 def _filled(lines: list[str]) -> list[str]:
@@ -88,8 +115,7 @@ def _fit(lines: list[str], delimiter: str, keys: Collection[str]) -> tuple[int, 
 def _header_row(rows: Sequence[Sequence[str]], keys: Collection[str]) -> int | None:
     def known(row: Sequence[str]) -> int:
         names = set(map(column_name, row))
-        others = chain.from_iterable(KNOWN["columns"].values())
-        return 0 if names.isdisjoint(keys) else len(names & {*keys, *others})
+        return 0 if names.isdisjoint(keys) else len(names & {*keys, *_HEADER_WORDS})
 
     # The best row and not the first, since a title such as "File: visits" can hold a key too.
     counts = [known(row) for row in rows]
@@ -99,8 +125,9 @@ def _header_row(rows: Sequence[Sequence[str]], keys: Collection[str]) -> int | N
 def _listed(path: Path, lines: Iterable[str]) -> Iterator[Sequence[str]]:
     """Rows of a list with no header, whose lines are `path` or `path label`."""
     yield "image", "label"
+    pattern = _listed_image()
     for number, line in enumerate(lines, 1):
-        if match := _LISTED_IMAGE.fullmatch(line.strip()):
+        if match := pattern.fullmatch(line.strip()):
             yield match[1], (match[2] or "").strip('"')
         elif line.strip():
             raise InputError(
@@ -109,26 +136,15 @@ def _listed(path: Path, lines: Iterable[str]) -> Iterator[Sequence[str]]:
             )
 
 
-def _read_workbook(path: Path, keys: Collection[str], wanted: Collection[str]) -> Table:
-    from openpyxl import load_workbook
-
-    try:
-        book = load_workbook(path, read_only=True, data_only=True)
-    except (zipfile.BadZipFile, KeyError) as error:
-        raise InputError(f"{path} is not an xlsx workbook. Save it again, or as CSV.") from error
-    try:
-        sheets = {}
-        for sheet in book.worksheets:
-            sheet.reset_dimensions()  # Some programs state a wrong size, which would drop rows.
-            rows = (list(map(_cell_text, row)) for row in sheet.iter_rows(values_only=True))
-            top = list(islice(rows, _HEADER_WITHIN))
-            sheets[sheet.title] = (top, rows)
-        found = [name for name, (top, _) in sheets.items() if _header_row(top, keys) is not None]
+def _read_workbook(path: Path, keys: Collection[str], wanted: Wanted) -> Table:
+    with open_sheets(path) as cells:
+        sheets = {title: (list(map(_cell_text, r)) for r in rows) for title, rows in cells.items()}
+        tops = {title: list(islice(rows, _HEADER_WITHIN)) for title, rows in sheets.items()}
+        found = [title for title, top in tops.items() if _header_row(top, keys) is not None]
         if len(found) > 1:
             raise InputError(f"{path} lists images on several sheets ({some(found)}). Keep one.")
-        return _from_rows(str(path), chain(*sheets[(found or list(sheets))[0]]), keys, wanted)
-    finally:
-        book.close()
+        title = found[0] if found else max(tops, key=lambda title: len(tops[title]))
+        return _from_rows(str(path), chain(tops[title], sheets[title]), keys, wanted)
 
 
 def _cell_text(cell: object) -> str:
@@ -137,20 +153,14 @@ def _cell_text(cell: object) -> str:
     return "" if cell is None else str(cell)
 
 
-def _from_rows(name: str, rows: Rows, keys: Collection[str], wanted: Collection[str]) -> Table:
+def _from_rows(name: str, rows: Rows, keys: Collection[str], wanted: Wanted) -> Table:
     rows = iter(rows)
     top = list(islice(rows, _HEADER_WITHIN))
     at = _header_row(top, keys)
     if at is None:
-        widest = max(([c.strip() for c in row if c.strip()] for row in top), key=len, default=[])
-        if not widest:
-            raise InputError(f"{name} is empty. Give a table with a header and rows.")
-        remedy = "Name the one that holds the images with --image_column."
-        raise InputError(
-            f"{name} has no column named {some(keys, 3)}. Its columns are: {some(widest, 30)}. "
-            + (remedy if "image" in keys else "Add it.")
-        )
+        raise _without_header(name, top, keys)
     header = [column_name(cell) for cell in top[at]]
+    wanted = wanted(header) if callable(wanted) else wanted
     kept = [i for i, column in enumerate(header) if column in wanted]
     if repeated := {header[i] for i in kept if header.count(header[i]) > 1}:
         raise InputError(f"{name} has two columns named {some(repeated)}. Rename or remove one.")
@@ -167,8 +177,25 @@ def _from_rows(name: str, rows: Rows, keys: Collection[str], wanted: Collection[
         record = [unescape_cell(row[i].strip()) for i in kept]
         if any(record) and record != titles:
             records.append(record)
+    _check_length(name, len(records))
     cells = pd.DataFrame(records, columns=[header[i] for i in kept], dtype=object)
     return Table(name, cells, [column for column in header if column])
+
+
+def _without_header(name: str, top: Sequence[Sequence[str]], keys: Collection[str]) -> InputError:
+    rows = [[cell.strip() for cell in row] for row in top if "".join(row).strip()]
+    if not rows:
+        return InputError(f"{name} is empty. Give a table with a header and rows.")
+    # A header reaches as far right as the rows below it do, even if an index has no name.
+    reach = [max(i for i, cell in enumerate(row) if cell) for row in rows]
+    at = reach.index(max(reach))
+    cause = (
+        f"{name} has no column named {some(keys, 3)}. "
+        f"Its columns are: {some(list(filter(None, rows[at])), 30)}."
+    )
+    error = MissingColumnError(f"{cause} Add it.")
+    error.cause, error.header, error.first_row = cause, rows[at], [*rows[at + 1 :], []][0]
+    return error
 
 
 def _check_length(name: str, rows: int) -> None:

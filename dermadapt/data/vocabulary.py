@@ -1,65 +1,81 @@
-"""The spellings of columns and classes, from `vocabulary.toml`."""
+"""The spellings of columns, ids and labels, from `vocabulary.toml`."""
 
 import re
 import tomllib
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from importlib.resources import files
 from typing import Any
 
-from dermadapt.errors import InputError, some
+import pandas as pd
 
 KNOWN: dict[str, Any] = tomllib.loads(
     files("dermadapt.data").joinpath("vocabulary.toml").read_text(encoding="utf-8")
 )
-_CANONICAL = {
-    **dict.fromkeys(KNOWN["blank_labels"], ""),
-    **{other: name for name, others in KNOWN["synonyms"].items() for other in others},
-}
+USUAL_COLUMNS: frozenset[str] = frozenset(
+    name for names in KNOWN["columns"].values() for name in names
+)
+_WITHOUT_UNDERSCORES = {name.replace("_", ""): name for name in sorted(USUAL_COLUMNS)}
+_BLANK_IDS = frozenset([*KNOWN["blank_labels"], *KNOWN["blank_ids"]])
+# A spreadsheet or pandas turns 12 into 12.0 or 12,00. Three zeros may be a thousand.
+_WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]00?")
 
 
 def column_name(header: object) -> str:
     """The usual spelling of a header.
 
-    >>> column_name(" Lesion ID ")
-    'lesion_id'
+    >>> [column_name(header) for header in [" Lesion ID ", "LesionID", "Patient #", "Body site"]]
+    ['lesion_id', 'lesion_id', 'patient', 'body_site']
     """
-    return re.sub(r"[\s\-]+", "_", str(header).strip().lower())
+    name = re.sub(r"[\s\-]+", "_", unicodedata.normalize("NFKC", str(header)).strip().lower())
+    if name in USUAL_COLUMNS:
+        return name
+    return _WITHOUT_UNDERSCORES.get(words(name).replace(" ", ""), name)
 
 
-def class_name(label: object) -> str:
-    """The usual spelling of a label, which is empty if the label says nothing.
+def spelling(label: object) -> str:
+    """A label without the case, padding and decimal zeros that do not change its meaning.
 
-    >>> [class_name(label) for label in ["MEL", "Naevus ", 1.0, "n/a"]]
-    ['melanoma', 'nevus', '1', '']
+    >>> [spelling(label) for label in [" Blue  Naevus.", 1.0]]
+    ['blue naevus', '1']
     """
     text = " ".join(unicodedata.normalize("NFKC", str(label)).lower().split()).removesuffix(".")
-    text = re.sub(r"^(\d+)[.,]0+$", r"\1", text)
-    return str(_CANONICAL.get(text, text))
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
 
 
-def in_order(classes: set[str]) -> list[str]:
-    """Sort class names, numbers by their value."""
-    return sorted(classes, key=lambda name: name.zfill(20) if name.isdigit() else name)
+def words(text: str, keep: str = "") -> str:
+    """Lower-case words without accents, and of the punctuation only the marks in `keep`.
+
+    >>> words("Mélanome_(in-situ)?", keep="?")
+    'melanome in situ ?'
+    """
+    letters = unicodedata.normalize("NFKD", text.lower().replace("æ", "ae"))
+    plain = re.sub("[\u0300-\u036f]", "", letters)
+    return " ".join(re.findall(rf"[^\W_]+|[{keep}]" if keep else r"[^\W_]+", plain))
 
 
-def positive_class(classes: Sequence[str], named: object | None) -> str | None:
-    """The class that scores and thresholds are about. Only a pair must have one."""
-    if named is not None:
-        if class_name(named) not in classes:
-            raise InputError(
-                f"The positive class {named!r} is not in the source. "
-                f"Set --positive to one of: {some(classes, 20)}."
-            )
-        return class_name(named)
-    for name in KNOWN["positive_labels"]:
-        if name in classes:
-            return str(name)
-    if list(classes) in KNOWN["positive_pairs"]:
-        return classes[1]
-    if len(classes) == 2:
-        raise InputError(
-            f"The classes are {classes[0]!r} and {classes[1]!r}. "
-            "Name the one to detect with --positive (positive= in Python)."
-        )
-    return None
+def any_of(patterns: Iterable[str]) -> re.Pattern[str]:
+    """A regular expression that finds any of these patterns as whole words."""
+    return re.compile(rf"(?<!\S)(?:{'|'.join(patterns)})(?!\S)")
+
+
+def map_distinct(cells: "pd.Series[str]", convert: Callable[[str], object]) -> "pd.Series[Any]":
+    """Convert a column, calling `convert` once for each distinct value."""
+    return cells.map({cell: convert(cell) for cell in cells.unique()}).astype(object)
+
+
+def identifiers(cells: "pd.Series[str]") -> "pd.Series[str]":
+    """Lesion or patient ids with one spelling for each, and empty text for a missing one.
+
+    >>> list(identifiers(pd.Series(["12", "12.0", "007", "L 1", "l  1", "n/a"])))
+    ['12', '12', '007', 'L 1', 'L 1', '']
+    """
+    first_spelling = dict.fromkeys(_BLANK_IDS, "")
+
+    def identifier(cell: str) -> str:
+        text = " ".join(cell.split())
+        if number := _WHOLE_NUMBER.fullmatch(text):
+            text = number[1]
+        return first_spelling.setdefault(text.lower().removesuffix("."), text)
+
+    return map_distinct(cells, identifier)

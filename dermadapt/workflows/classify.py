@@ -46,7 +46,8 @@ def classify(
         target: The images: any domain, or one file.
         out: A CSV file for the predictions.
         overwrite: Replace that file if it exists.
-        **reading: `DomainDataModule`'s `images` and column names.
+        **reading: `DomainDataModule`'s `label_map`, `images` and column names, and its `classes`,
+            to score only those.
     """
     result = None if out is None else ResultFile(out, overwrite, [model, target])
     data = DomainDataModule(target=target, batch_size=4, **reading)

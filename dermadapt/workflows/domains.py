@@ -8,14 +8,19 @@ from pathlib import Path
 import pandas as pd
 
 from dermadapt.data.columns import Columns, interpret, open_table
-from dermadapt.data.folders import ImageFinder, as_folders, image_id
+from dermadapt.data.diagnoses import class_name
+from dermadapt.data.domain import Domain
+from dermadapt.data.folders import as_folders
+from dermadapt.data.image_index import image_id
+from dermadapt.data.image_search import ImageColumn, ImageSearch
+from dermadapt.data.label_map import LabelMap, check_label_map, parse_label_map, relabel
 from dermadapt.data.study import CLASSES, STUDY
 from dermadapt.data.tables import Table
-from dermadapt.data.vocabulary import class_name
 from dermadapt.errors import InputError, counted, some
 from dermadapt.files import ResultFolder, StrPath, existing, write_table
 
 _AGES = ("age", "age_approx")
+_SITES = STUDY["sites"]
 _CLINICS = {"H": ["ham", "ham10000"], "B": ["bcn", "bcn20000"], "M": ["msk"]}
 
 
@@ -24,7 +29,7 @@ class Domains:
     """What `domains` wrote.
 
     Attributes:
-        tables: Each domain's rows: `image`, `label` and `lesion_id`.
+        tables: Each domain's rows: `image`, `label`, `lesion_id` and any `patient_id`.
         counts: Each domain's melanomas and nevi beside the study's, and the images found.
         notes: What was left out, and what is still needed.
     """
@@ -40,6 +45,11 @@ def domains(
     *,
     clinic: str | None = None,
     images: StrPath | Sequence[StrPath] | None = None,
+    label_map: LabelMap = None,
+    image_column: str | None = None,
+    label_column: str | None = None,
+    lesion_column: str | None = None,
+    patient_column: str | None = None,
     overwrite: bool = False,
 ) -> Domains:
     """Write a table for each of the study's domains that the metadata covers.
@@ -50,20 +60,31 @@ def domains(
         out: The folder for `H.csv`, `HA.csv` and so on.
         clinic: `H`, `B` or `M`: whose images an archive export holds.
         images: Where the images are, if not beside or below the tables.
+        label_map: Renames labels, such as `{1: "melanoma", 0: "nevus"}`.
+        image_column: The column of image ids, if it has an unusual name.
+        label_column: The column of labels, likewise.
+        lesion_column: The column of lesion ids, likewise.
+        patient_column: The column of patient ids, likewise.
         overwrite: Replace tables that are already there.
     """
     paths = [existing(path) for path in as_folders(tables)]
     paths = [existing(path / "metadata.csv") if path.is_dir() else path for path in paths]
-    extra = ["domain", *_AGES, *STUDY["sites"]["columns"]]
-    read = [open_table(path, Columns(), extra) for path in paths]
+    columns = Columns(image_column, label_column, lesion_column, patient_column)
+    extra = ["domain", *_AGES, *_SITES["columns"], *_SITES["finer_columns"]]
+    read = [open_table(path, columns, extra) for path in paths]
+    columns.check_used({table.name: table.header for table in read})
+    labelled = _labelled(read, columns, parse_label_map(label_map))
     is_listed = any("domain" in table.cells for table in read)
-    rows, notes = _assigned([_facts(t, clinic, is_listed) for t in read], is_listed)
-    finders = [ImageFinder(folder, as_folders(images)) for folder in {p.parent: 0 for p in paths}]
-    rows["path"] = [next(filter(None, (find(i) for find in finders)), "") for i in rows.index]
+    if clinic is not None and (is_listed or not any("isic_id" in table.cells for table in read)):
+        raise InputError("--clinic is only for an archive export without a list. Leave it out.")
+    facts = [_facts(t, d.rows, clinic, is_listed) for t, d in zip(read, labelled, strict=True)]
+    rows, notes = _assigned(facts, is_listed)
+    notes = [f"{one.name}: {note}" for one in labelled for note in one.notes] + notes
+    rows["path"] = _paths(list(rows.index), paths, as_folders(images))
 
     names = [*STUDY["counts"], *sorted(set(rows["domain"]) - set(STUDY["counts"]))]
     found = {name: rows[rows["domain"] == name] for name in names if (rows["domain"] == name).any()}
-    folder = ResultFolder(out, [f"{name}.csv" for name in found], overwrite)
+    folder = ResultFolder(out, [f"{name}.csv" for name in found], overwrite, paths)
     written = {name: _table(members, folder.path) for name, members in found.items()}
     with folder.writing() as scratch:
         for name, table in written.items():
@@ -76,18 +97,32 @@ def domains(
     return Domains(written, pd.DataFrame([_counts(*item) for item in found.items()]), notes)
 
 
-def _facts(table: Table, clinic: str | None, is_listed: bool) -> pd.DataFrame:
+def _labelled(tables: list[Table], columns: Columns, label_map: dict[str, str]) -> list[Domain]:
+    read = [(table.name, *interpret(table, columns)) for table in tables]
+    found = [Domain(name, rows, tuple(notes)) for name, rows, notes in read]
+    if with_labels := [one for one in found if any(one.rows["given_label"])]:
+        check_label_map(label_map, with_labels)
+    return [relabel(one, label_map) for one in found]
+
+
+def _paths(ids: list[str], tables: list[Path], images: list[Path]) -> list[str]:
+    """Each id's file, or empty text."""
+    search, found = ImageSearch(images), dict[str, str]()
+    for table in tables:
+        wanted = [identifier for identifier in ids if identifier not in found]
+        found |= search.find([ImageColumn(str(table), table.parent, wanted)])[0]
+    return [found.get(identifier, "") for identifier in ids]
+
+
+def _facts(table: Table, rows: pd.DataFrame, clinic: str | None, is_listed: bool) -> pd.DataFrame:
     """What one table says of each image id. What it does not say is missing."""
-    cells, facts = table.cells, interpret(table, Columns())
-    facts["id"] = [image_id(name.replace("\\", "/").rpartition("/")[2]) for name in facts["image"]]
+    cells, facts = table.cells.loc[rows.index], rows.drop(columns="given_label")
+    facts["id"] = [image_id(name) for name in facts["image"]]
     facts["domain"] = cells["domain"].str.upper() if "domain" in cells else ""
     if unsafe := [name for name in set(facts["domain"]) if name and not name.isalnum()]:
         raise InputError(f"Domain names in {table.name} must be letters, not {some(unsafe)}.")
     facts["age"] = _ages(table)
-    facts["site"] = ""
-    sites = cells[[name for name in STUDY["sites"]["columns"] if name in cells]].map(str.lower)
-    for group, spellings in reversed(STUDY["sites"]["groups"].items()):
-        facts.loc[sites.isin(spellings).any(axis=1), "site"] = group
+    facts["site"] = _site_groups(cells)
     if "isic_id" in cells and not is_listed:
         facts["clinic"] = _clinic_letter(clinic, table.name)
     elif "dx" in cells:
@@ -101,6 +136,18 @@ def _facts(table: Table, clinic: str | None, is_listed: bool) -> pd.DataFrame:
     facts.loc[is_repeat | is_incomplete, "site"] = "other"
     facts = facts[facts["id"] != ""].drop(columns="image")
     return facts.mask(facts == "")
+
+
+def _site_groups(cells: pd.DataFrame) -> "pd.Series[str]":
+    def is_any_of(spellings: list[str], columns: list[str]) -> "pd.Series[bool]":
+        present = cells[[name for name in columns if name in cells]]
+        return present.map(str.lower).isin(spellings).any(axis=1)
+
+    groups = pd.Series("", index=cells.index, dtype=object)
+    for group, spellings in reversed(_SITES["groups"].items()):
+        groups[is_any_of(spellings, _SITES["columns"])] = group
+    groups[is_any_of(_SITES["excluded"], _SITES["columns"] + _SITES["finer_columns"])] = "other"
+    return groups
 
 
 def _ages(table: Table) -> "pd.Series[float]":
@@ -150,7 +197,8 @@ def _assigned(facts: list[pd.DataFrame], is_listed: bool) -> tuple[pd.DataFrame,
     if not is_kept.any():
         raise InputError(
             "No row is a melanoma or nevus with the age, site and clinic of one of the study's "
-            "domains. For ISIC 2019, give both the ground truth and the metadata."
+            "domains. For ISIC 2019, give both the ground truth and the metadata. Rename other "
+            "labels with --label_map."
         )
     left_out = counted(int((~is_kept).sum()), "image")
     return rows[is_kept].copy(), [
@@ -165,13 +213,9 @@ def _table(rows: pd.DataFrame, folder: Path) -> pd.DataFrame:
         return Path(os.path.relpath(path, folder.resolve())).as_posix()
 
     images = [located(*pair) for pair in rows["path"].items()]
-    return pd.DataFrame(
-        {
-            "image": images,
-            "label": list(rows["label"]),
-            "lesion_id": list(rows["lesion"].fillna("")),
-        }
-    )
+    roles = ["lesion", "patient"] if rows["patient"].notna().any() else ["lesion"]
+    ids = {f"{role}_id": list(rows[role].fillna("")) for role in roles}
+    return pd.DataFrame({"image": images, "label": list(rows["label"]), **ids})
 
 
 def _counts(name: str, rows: pd.DataFrame) -> dict[str, object]:

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from dermadapt.data.folders import as_folders
+from dermadapt.data.label_map import LabelMap, parse_label_map
 from dermadapt.errors import InputError, some
 from dermadapt.files import StrPath, existing
 from dermadapt.model.backbones import Backbone
@@ -27,6 +28,7 @@ class Settings:
     seed: int = 0
     classes: list[str | int] | None = None
     positive: str | int | None = None
+    label_map: LabelMap = None
     images: list[str] | str | None = None
     image_column: str | None = None
     label_column: str | None = None
@@ -61,7 +63,7 @@ class Settings:
 
     def reading(self) -> dict[str, Any]:
         """The settings that are the DataModule's own."""
-        names = ["seed", "classes", "positive", "images", "image_size"]
+        names = ["seed", "classes", "positive", "label_map", "images", "image_size"]
         names += [f"{role}_column" for role in ("image", "label", "lesion", "patient")]
         return {name: getattr(self, name) for name in names}
 
@@ -74,6 +76,7 @@ class Settings:
         """The config that repeats the run from any folder."""
         plain = asdict(replace(self, source=None, target=None))
         plain["source"], plain["target"] = _located(self.source), _located(self.target)
+        plain["label_map"] = parse_label_map(self.label_map) or None
         plain["images"] = _located(as_folders(self.images))
         if not isinstance(self.pretrained, bool):
             plain["pretrained"] = _located(self.pretrained)

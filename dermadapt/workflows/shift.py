@@ -8,7 +8,7 @@ import pandas as pd
 from sklearn.preprocessing import normalize
 
 from dermadapt.data.cohort import Part, describe
-from dermadapt.data.datamodule import DomainDataModule, Needs
+from dermadapt.data.datamodule import DomainDataModule, DomainLike, Needs, read_with_options
 from dermadapt.data.splits import first_images, shuffled_ranks
 from dermadapt.errors import InputError, check_at_least
 from dermadapt.evaluation import Floats, Integers
@@ -64,32 +64,36 @@ def shift(
         pretrained: Whether to fetch its weights, or a file or folder to take them from.
         max_images: The most images on each side of one comparison.
         overwrite: Replace a result that is already there.
-        **reading: `DomainDataModule`'s `seed`, `classes`, `positive`, `images`, `image_size` and
-            column names.
+        **reading: `DomainDataModule`'s `seed`, `classes`, `positive`, `label_map`, `images`,
+            `image_size` and column names.
 
     Returns:
         A row for each target, class and measure, with `value` and its 95% interval. The first
         target is the floor: one half of the source against the other.
     """
     check_at_least(2 * _FEWEST_LESIONS, max_images=max_images)
-    folder = None if out is None else ResultFolder(out, ["shift.csv", "report.html"], overwrite)
-    datas: list[DomainDataModule] = []
-    for target in targets if isinstance(targets, list | tuple) else [targets]:
-        read = datas[0].sources if datas else source
-        datas.append(data := DomainDataModule(read, target, validation_share=0, **reading))
-        data.serve(Needs(frozen=True))
-        say(*describe(data.cohort.summary[-1:] if len(datas) > 1 else data.cohort.summary))
-    if not datas:
+    targets = list(targets) if isinstance(targets, list | tuple) else [targets]
+    if not targets:
         raise InputError("Give at least one target to compare with the source.")
+    sources = list(source) if isinstance(source, list | tuple) else [source]
+    files, inputs = ["shift.csv", "report.html"], [sources, targets, pretrained]
+    folder = None if out is None else ResultFolder(out, files, overwrite, inputs)
+    read: list[DomainLike] = [*read_with_options([*sources, *targets], reading)]
+    datas: list[DomainDataModule] = []
+    for target in read[len(sources) :]:
+        data = DomainDataModule(read[: len(sources)], target, validation_share=0, **reading)
+        data.serve(Needs(frozen=True))
+        say(*describe(data.cohort.summary[-1:] if datas else data.cohort.summary))
+        datas.append(data)
     first, rows, colours = datas[0], [], {}
     with keeping_memory():
         prefix = build_encoder([Backbone(backbone)], pretrained, 0, first.image_size).prefix
         assert prefix is not None
         for data in datas:
             data.extractor = prefix.to(best_device()).extractor(("plain",))
-        sources = _by_class(first, first.cohort.train, max_images)
-        colours[first.cohort.summary[0]["name"]] = sources[_EVERY_CLASS].colours.mean(0)
-        for label, sample in sources.items():
+        of_source = _by_class(first, first.cohort.train, max_images)
+        colours[first.cohort.summary[0]["name"]] = of_source[_EVERY_CLASS].colours.mean(0)
+        for label, sample in of_source.items():
             half = np.unique(sample.groups, return_inverse=True)[1] % 2 == 0
             rows += _compare(FLOOR, label, sample[half], sample[~half])
         for data in datas:
@@ -98,7 +102,7 @@ def shift(
             samples = _by_class(data, data.cohort.test, max_images)
             colours[name] = samples[_EVERY_CLASS].colours.mean(0)
             for label, sample in samples.items():
-                rows += _compare(name, label, sources[label], sample)
+                rows += _compare(name, label, of_source[label], sample)
     table = pd.DataFrame(rows)
     if folder is not None:
         summary = [*first.cohort.summary, *(data.cohort.summary[-1] for data in datas[1:])]
