@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 import sys
@@ -141,6 +142,17 @@ def test_any_setting_the_precision_or_the_packages_source_makes_another_run(grid
     assert not names & (edited := run_names(grid))
     monkeypatch.setattr(adapter, "has_bfloat16_units", lambda: True)
     assert not edited & run_names(grid)
+
+
+def test_an_option_may_be_for_one_target_only(grid):
+    table = pd.read_csv("A.csv")
+    table.assign(label=(table.label == "melanoma").astype(int)).to_csv("binary.csv", index=False)
+    grid |= {"targets": ["A.csv", "binary.csv"], "methods": ["SourceOnly"], "folds": 1}
+    grid["data"]["label_map"] = {1: "melanoma", 0: "nevus"}
+    (job,) = make_plan(GridConfig(**grid), Path("runs"), bench := Workbench()).jobs
+    bench.run(job)
+    named, binary = (json.loads(file.read_text())["epochs"] for file in job.results.values())
+    assert named == binary and named[0]["auroc"] is not None
 
 
 def test_a_slurm_time_means_what_it_means_to_slurm():

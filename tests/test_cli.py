@@ -153,8 +153,10 @@ def test_configs_read_as_windows_saves_them_and_as_people_mean_them(encoding, co
 
 def test_an_option_that_would_do_nothing_is_refused(clinics, command):
     trained = [*TINY_FLAGS, "--model.strategy=MCC", "--data.target", clinics[1], "--model.lr=0.1"]
+    trained += ["--label_map", "{nevus: benign}"]
     assert command("fit", *trained, "--data.source", clinics[0], "--trainer.max_steps=1")[0] == 0
     (checkpoint,) = Path().glob("lightning_logs/*/checkpoints/*")
+    assert torch.load(checkpoint)["dermadapt"]["classes"] == ["benign", "melanoma"]
     assert command("test", "--ckpt_path", checkpoint, *trained)[0] == 0
     for job, option, cause in [
         ("fit", "--out=run", "--trainer.default_root_dir"),

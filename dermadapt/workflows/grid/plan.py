@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from dermadapt.data.datamodule import DomainDataModule, DomainLike
 from dermadapt.errors import InputError
 from dermadapt.model.adapter import DomainAdapter
 from dermadapt.model.support import best_device
@@ -35,17 +36,18 @@ def make_plan(config: GridConfig, folder: Path, bench: Workbench) -> Plan:
     """Read the domains and methods, and compare the grid with the results saved in `folder`."""
     sources = (config.source,) if isinstance(config.source, str) else tuple(config.source)
     targets, digest_of, stamp_of = config.named_targets(), cache(domain_digest), cache(stamp)
+    paths = tuple(dict.fromkeys(targets.values()))
     runs: list[Run] = []
     jobs: dict[str, Job] = {}
     for variant in config.variants():
         model, settings, trainer = variant.build()
         strategies = list(model.strategies.each())
         adapts = any(strategy.uses_target for strategy in strategies)
-        read = {}
+        read = bench.read((*sources, *paths), settings)
+        labelled: list[DomainLike] = [read[path] for path in sources]
         for name, path in targets.items():
-            data = bench.data(sources, path, settings)
+            data = DomainDataModule(labelled, read[path], **settings)
             assert data.target is not None
-            read[path] = data.target
             if not data.classes.labels_of(data.target).isin(data.classes.names).any():
                 raise InputError(f"The target {name} has no labels to score. Leave it out.")
         code = source_files(variant, [type(strategy) for strategy in strategies])
@@ -53,7 +55,7 @@ def make_plan(config: GridConfig, folder: Path, bench: Workbench) -> Plan:
         common = digest(
             variant_digest(variant, model, code),
             _trains_in_bfloat16(model, trainer, config),
-            [digest_of(source) for source in data.sources],
+            [digest_of(read[path]) for path in sources],
             config.folds,
         )
         axes = dict.fromkeys(config.target_sizes), dict.fromkeys(config.seeds), range(config.folds)
@@ -67,7 +69,9 @@ def make_plan(config: GridConfig, folder: Path, bench: Workbench) -> Plan:
             file = folder / f"{digest(training, digest_of(read[path]))}.json"
             runs.append(run := Run({**labels, **more, "adapts": int(adapts)}, file))
             if run.outcome() is None:
-                new = Job(variant, sources, fold, config.folds, seed, size if adapts else None)
+                new = Job(
+                    variant, sources, paths, fold, config.folds, seed, size if adapts else None
+                )
                 job = jobs.setdefault(training, new)
                 job.results[path] = file
                 job.files.update(stamps, filter(None, [stamp_of(path)]))

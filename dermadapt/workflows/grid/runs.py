@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from lightning import Callback, LightningModule, Trainer
 
-from dermadapt.data.datamodule import DomainDataModule, Needs
+from dermadapt.data.datamodule import DomainDataModule, DomainLike, Needs, read_with_options
 from dermadapt.data.domain import Domain
 from dermadapt.errors import InputError, some
 from dermadapt.evaluation import criteria
@@ -37,12 +37,14 @@ class Job:
     """One training.
 
     Attributes:
+        targets: All of the grid's, which are read together.
         results: For each target to score, the file for its outcome.
         files: The `stamp` of each table and code file that the job was planned with.
     """
 
     variant: Variant
     sources: tuple[str, ...]
+    targets: tuple[str, ...]
     fold: int
     folds: int
     seed: int
@@ -55,7 +57,7 @@ class Job:
 class Workbench:
     """What one process keeps between jobs: the domains it has read and its frozen backbone."""
 
-    domains: dict[tuple[str, str, str], Domain] = field(default_factory=dict)
+    domains: dict[str, dict[str, Domain]] = field(default_factory=dict)
     encoders: dict[str, Encoder] = field(default_factory=dict)
     unchanged: set[tuple[str, str]] = field(default_factory=set)
 
@@ -68,19 +70,12 @@ class Workbench:
             raise InputError(f"{some(edited)} changed after the benchmark began. Run it again.")
         self.unchanged |= job.files
 
-    def data(
-        self, sources: tuple[str, ...], target: str, settings: dict[str, Any]
-    ) -> DomainDataModule:
-        """A DataModule on domains that are read only once for each way of reading them."""
-        way = repr([item for item in settings.items() if _READING.fullmatch(item[0])])
-        labelled: list[Any] = [self.domains.get((way, "source", path), path) for path in sources]
-        data = DomainDataModule(
-            labelled, self.domains.get((way, "target", target), target), **settings
-        )
-        assert data.target is not None
-        self.domains |= {(way, "source", p): d for p, d in zip(sources, data.sources, strict=True)}
-        self.domains[way, "target", target] = data.target
-        return data
+    def read(self, paths: tuple[str, ...], settings: dict[str, Any]) -> dict[str, Domain]:
+        """Read a grid's domains, or recall them. Together, so that none takes another's images."""
+        key = repr([paths, *(item for item in settings.items() if _READING.fullmatch(item[0]))])
+        if key not in self.domains:
+            self.domains[key] = dict(zip(paths, read_with_options(paths, settings), strict=True))
+        return self.domains[key]
 
     def assemble(self, job: Job) -> tuple[DomainAdapter, list[DomainDataModule], dict[str, Any]]:
         """A job's model, a DataModule for each of its targets, and its Trainer's settings."""
@@ -88,7 +83,9 @@ class Workbench:
         settings |= {"seed": job.seed, "max_target": job.target_size or settings["max_target"]}
         if job.folds > 1:
             settings |= {"fold": job.fold, "folds": job.folds}
-        datas = [self.data(job.sources, target, settings) for target in job.results]
+        read = self.read((*job.sources, *job.targets), settings)
+        sources: list[DomainLike] = [read[path] for path in job.sources]
+        datas = [DomainDataModule(sources, read[path], **settings) for path in job.results]
         plan, size = model.blueprint, datas[0].image_size
         if plan.trainable_blocks is not None and plan.pretrained and not plan.own_modules():
             key = repr((plan.backbones, plan.pretrained, plan.trainable_blocks, size))
