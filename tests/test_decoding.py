@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 import pytest
 from helpers import noise, python
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageOps
 
 from dermadapt import InputError
 from dermadapt.data import colours
@@ -118,18 +118,21 @@ def test_a_damaged_file_never_gives_a_traceback(kind):
     assert causes and all("a.png (" in cause for cause in causes)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_working_in_strips_changes_no_pixel(seed, monkeypatch):
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_working_in_strips_changes_no_pixel(orientation, monkeypatch):
     monkeypatch.setattr(colours, "_STRIP_PIXELS", 500)
-    picture = noise(seed, np.random.default_rng(seed).integers(10, 120, 2))
-    picture.save("a.png", icc_profile=SRGB)
-    assert np.array_equal(shown("a.png", 32), picture.resize((32, 32), Image.Resampling.BILINEAR))
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    size = np.random.default_rng(orientation).integers(30, 120, 2)
+    noise(orientation, size).save("a.png", icc_profile=SRGB, exif=exif)
+    whole = ImageOps.exif_transpose(Image.open("a.png"))
+    assert np.array_equal(shown("a.png", 32), whole.resize((32, 32), Image.Resampling.BILINEAR))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory in Linux's unit")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_memory_holds_one_large_picture_at_a_time():
     for number in range(2):
-        Image.new("RGBA", (6000, 5000), (number, 0, 0, 200)).save(f"{number}.png", compress_level=1)
+        Image.new("RGB", (6000, 5000), (number, 0, 0)).save(f"{number}.png", compress_level=1)
     script = """
 from pathlib import Path
 from dermadapt.data.pixels import Pixels

@@ -20,6 +20,7 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_SIDEWAYS, _STORED_BOTTOM_FIRST = (5, 6, 7, 8), (3, 4, 7, 8)
 _BIT_DEPTHS = (8, 10, 12, 14, 16, 24, 31, 32)
 # Resampling and sharpening leave floats a little beyond black and white.
 _OVERSHOOT = 1.25
@@ -27,17 +28,13 @@ _OVERSHOOT = 1.25
 _SRGB_TOLERANCE = 8
 
 
-def upright(image: Image.Image) -> Image.Image:
-    """Apply the EXIF orientation. Like a viewer, ignore EXIF data that cannot be read."""
-    image.load()
-    turn = None
-    with suppress(Exception):
-        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image if turn is None else image.transpose(turn)
+def upright_size(image: Image.Image) -> tuple[int, int]:
+    """The width and height once the EXIF orientation is applied."""
+    return (image.height, image.width) if _orientation(image) in _SIDEWAYS else image.size
 
 
 def srgb_strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
-    """Each strip's top row and its pixels in sRGB. Strips spare a large picture from copies."""
+    """The upright picture in strips, each with its top row, so that none of it is held twice."""
     if image.mode == "F" or image.mode.startswith("I"):
         black, white = black_and_white(_samples(strip) for _, strip in _strips(image))
         for top, strip in _strips(image):
@@ -75,10 +72,25 @@ def to_8_bits(samples: NDArray[np.generic], black: float, white: float) -> NDArr
     return np.asarray(np.nan_to_num(scaled).clip(0, 255), np.uint8)
 
 
+def _orientation(image: Image.Image) -> int:
+    """Like a viewer, ignore EXIF data that cannot be read."""
+    image.load()
+    with suppress(Exception):
+        if (stated := image.getexif().get(ExifTags.Base.Orientation)) in _TURNS:
+            return int(stated)
+    return 1
+
+
 def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
-    rows = max(1, _STRIP_PIXELS // image.width)
-    for top in range(0, image.height, rows):
-        yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
+    orientation, (width, height) = _orientation(image), upright_size(image)
+    rows = max(1, _STRIP_PIXELS // width)
+    for top in range(0, height, rows):
+        start, end = top, min(top + rows, height)
+        if orientation in _STORED_BOTTOM_FIRST:
+            start, end = height - end, height - start
+        box = (start, 0, end, width) if orientation in _SIDEWAYS else (0, start, width, end)
+        strip = image.crop(box)
+        yield top, strip.transpose(_TURNS[orientation]) if orientation in _TURNS else strip
 
 
 def _samples(strip: Image.Image) -> NDArray[np.generic]:

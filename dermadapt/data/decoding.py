@@ -1,15 +1,15 @@
 """Decodes an image file into the picture that a viewer shows, as 8-bit RGB."""
 
 import hashlib
-import threading
-from contextlib import closing, nullcontext
+from concurrent.futures import Executor
+from contextlib import closing
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
-from dermadapt.data.colours import black_and_white, srgb_strips, to_8_bits, upright
+from dermadapt.data.colours import black_and_white, srgb_strips, to_8_bits, upright_size
 from dermadapt.data.copies import THUMBNAIL_SIDE, perceptual_hash
 from dermadapt.errors import InputError, missing_extra
 
@@ -34,9 +34,7 @@ _OTHER_FILES = {
     (0, b"version https://git-lfs"): "a Git LFS pointer",
 }
 _TOO_LARGE = f"over the limit of {MAX_PIXELS // 10**6} megapixels"
-# Threads take turns at pictures above this size, so that memory holds one at a time.
 _LARGE_PIXELS = 16_000_000
-_large_picture = threading.Lock()
 _BILINEAR = Image.Resampling.BILINEAR
 
 
@@ -70,21 +68,25 @@ def image_suffixes() -> tuple[str, ...]:
     return tuple(sorted({*known, *_HEIF_SUFFIXES}))
 
 
-def decode_square(path: str, side: int) -> Decoded:
+def decode_square(path: str, side: int, one_at_a_time: Executor) -> Decoded:
     """Decode a file and squeeze the whole picture into a square, as every model expects.
 
-    A large JPEG is decoded at a smaller scale that keeps twice the side.
+    Args:
+        path: The file.
+        side: The square's side. A large JPEG is decoded at a smaller scale that keeps twice this.
+        one_at_a_time: A single thread for large pictures. With a lock in its place, each thread
+            would keep the memory of one.
     """
     try:
         image = _open(path)
         if image is None:
-            with _large_picture:
-                return _squeeze(_read_deep_colour(path), side)
+            return one_at_a_time.submit(lambda: _squeeze(_read_deep_colour(path), side)).result()
         with closing(image):
             _check_size(*image.size)
             image.draft(None, (2 * side, 2 * side))
-            with _large_picture if image.width * image.height > _LARGE_PIXELS else nullcontext():
-                return _load_and_squeeze(image, path, side)
+            if image.width * image.height > _LARGE_PIXELS:
+                return one_at_a_time.submit(_load_and_squeeze, image, path, side).result()
+            return _load_and_squeeze(image, path, side)
     except (InputError, UnreadableImageError, MemoryError):
         raise
     except FileNotFoundError as error:
@@ -98,8 +100,7 @@ def decode_square(path: str, side: int) -> Decoded:
 
 def as_rgb(image: Image.Image) -> Image.Image:
     """Apply the rotation and colour profile, scale to 8 bits, and put white behind alpha."""
-    image = upright(image)
-    converted = Image.new("RGB", image.size)
+    converted = Image.new("RGB", upright_size(image))
     for top, strip in srgb_strips(image):
         converted.paste(strip, (0, top))
     return converted
@@ -152,22 +153,23 @@ def _check_tiff_size(path: str) -> None:
 
 
 def _load_and_squeeze(image: ImageFile.ImageFile, path: str, side: int) -> Decoded:
-    has_16_bit_colour = image.mode in ("RGB", "RGBA") and any(";16" in str(t) for t in image.tile)
+    has_16_bit_colour = (
+        image.format in ("PNG", "TIFF")
+        and image.mode in ("RGB", "RGBA")
+        and any(";16" in str(tile.args) for tile in image.tile)
+    )
+    # Closed here, so that its memory is free before the next large picture starts.
     with closing(image):
         image.load()
         if isinstance(image, TiffImagePlugin.TiffImageFile):
             # Pillow holds unsigned 32-bit samples as signed ones.
             image.info["unsigned"] = image.tag_v2.get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0] == 1
         # Pillow keeps only the upper 8 of 16 bits of colour, which 12-bit data barely reaches.
-        if (
-            has_16_bit_colour
-            and image.format in ("PNG", "TIFF")
-            and max(band[1] for band in np.array(image.getextrema())[:3]) < 64
-        ):
-            deep = _read_deep_colour(path)
-            deep.info = image.info
-            return _squeeze(deep, side)
-        return _squeeze(image, side)
+        if not (has_16_bit_colour and np.array(image.getextrema())[:3].max() < 2 ** (14 - 8)):
+            return _squeeze(image, side)
+    deep = _read_deep_colour(path)
+    deep.info = image.info
+    return _squeeze(deep, side)
 
 
 def _read_deep_colour(path: str) -> Image.Image:
@@ -183,12 +185,11 @@ def _read_deep_colour(path: str) -> Image.Image:
 
 
 def _squeeze(image: Image.Image, side: int) -> Decoded:
-    image = upright(image)
-    digest = hashlib.sha256(repr(image.size).encode())
+    width, height = upright_size(image)
+    digest = hashlib.sha256(repr((width, height)).encode())
     # A large picture is narrowed strip by strip, so that memory never holds it twice.
-    is_large = image.width * image.height > _LARGE_PIXELS
-    colour = Image.new("RGB", (side if is_large else image.width, image.height))
-    grey = Image.new("F", (THUMBNAIL_SIDE, image.height))
+    colour = Image.new("RGB", (side if width * height > _LARGE_PIXELS else width, height))
+    grey = Image.new("F", (THUMBNAIL_SIDE, height))
     for top, strip in srgb_strips(image):
         digest.update(strip.tobytes())
         for whole, part in ((colour, strip), (grey, strip.convert("F"))):

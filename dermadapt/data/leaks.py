@@ -109,7 +109,7 @@ def _hashed(name: str, is_weak: bool) -> str:
 
 def _original_names(rows: pd.DataFrame) -> tuple[list[str], list[bool]]:
     """Each file's name without its suffix or Roboflow's ending, and whether it had the latter."""
-    stems = [os.path.splitext(os.path.basename(path))[0].lower() for path in rows["path"]]
+    stems = [path.rpartition(os.sep)[2].rsplit(".", 1)[0].lower() for path in rows["path"]]
     names = [_ROBOFLOW_ENDING.sub("", stem) if "rf" in stem else stem for stem in stems]
     return names, [name != stem for name, stem in zip(names, stems, strict=True)]
 

@@ -5,7 +5,7 @@ import os
 import struct
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
@@ -46,17 +46,17 @@ class Pixels:
             raise InputError(describe_faults(name, faults))
         return pd.DataFrame(results, columns=["key", "digest", "perceptual_hash"], dtype=object)
 
-    def _record(self, path: str) -> tuple[str, str, str] | str:
+    def _record(self, path: str, one_at_a_time: Executor) -> tuple[str, str, str] | str:
         try:
             key = file_key(path)
-            entry = self.shelf.get(key) or self._add(key, path)
+            entry = self.shelf.get(key) or self._add(key, path, one_at_a_time)
         except UnreadableImageError as fault:
             return str(fault)
         digest, perceptual_hash = _HEADER.unpack_from(entry)
         return key, digest.hex(), perceptual_hash.rstrip(b"\0").decode()
 
-    def _add(self, key: str, path: str) -> bytes:
-        decoded = decode_square(path, self.side)
+    def _add(self, key: str, path: str, one_at_a_time: Executor) -> bytes:
+        decoded = decode_square(path, self.side, one_at_a_time)
         if file_key(path) != key:
             raise UnreadableImageError("changed while it was read")
         header = _HEADER.pack(decoded.digest, decoded.perceptual_hash.encode())
@@ -68,9 +68,9 @@ class Pixels:
 def find_faults(paths: Sequence[str]) -> dict[str, str]:
     """What is wrong with each file that cannot be decoded."""
 
-    def fault(path: str) -> str:
+    def fault(path: str, one_at_a_time: Executor) -> str:
         try:
-            decode_square(path, 1)
+            decode_square(path, 1, one_at_a_time)
         except UnreadableImageError as error:
             return str(error)
         return ""
@@ -88,11 +88,13 @@ def describe_faults(name: str, faults: Mapping[str, str]) -> str:
     )
 
 
-def _for_each_file(read: Callable[[str], T], paths: Sequence[str], description: str) -> list[T]:
-    with warnings.catch_warnings():
+def _for_each_file(
+    read: Callable[[str, Executor], T], paths: Sequence[str], description: str
+) -> list[T]:
+    with warnings.catch_warnings(), ThreadPoolExecutor(1) as one_at_a_time:
         # Pillow warns of odd tags and of sizes below our limit. Neither needs the user.
         warnings.filterwarnings("ignore", module=r"PIL\.")
-        return list(in_threads(read, paths, description))
+        return list(in_threads(lambda path: read(path, one_at_a_time), paths, description))
 
 
 def in_threads(work: Callable[[str], T], items: Sequence[str], description: str) -> Iterator[T]:
