@@ -58,6 +58,15 @@ def test_generated_lesions_and_blank_pictures_are_all_distinct(tmp_path):
     assert tiny_data(blank).cohort.summary[0]["lesions"] == 6
 
 
+@pytest.mark.parametrize(("detail", "size"), [((4, 4), 4), ((4, 4), 96), ((8, 8), 8), ((1, 2), 64)])
+def test_pictures_with_little_detail_do_not_match_by_chance(detail, size):
+    names = [f"{number}.bmp" for number in range(100)]
+    for number, name in enumerate(names):
+        noise(number, detail).resize((size, size)).save(name)
+    table = pd.DataFrame({"image": names, "label": ["mel", "nv"] * 50})
+    assert tiny_data(table).cohort.summary[0]["lesions"] == 100
+
+
 def test_the_search_finds_copies_among_many_and_is_made_once(monkeypatch):
     rng = np.random.default_rng(0)
     originals = rng.normal(128, 20, (500, 64, 64)).astype(np.float32)

@@ -23,7 +23,8 @@ from dermadapt.errors import InputError
 PREFIX = "rings1:"
 THUMBNAIL_SIDE = 64
 _COEFFICIENTS = 320
-HASH_LENGTH = len(PREFIX) + _COEFFICIENTS
+# After the coefficients, two digits give ten times the effective rank of the picture's detail.
+HASH_LENGTH = len(PREFIX) + _COEFFICIENTS + 2
 _RADII = np.linspace(4, 29, 14)[:, None]
 _ANGLES = np.linspace(0, 2 * np.pi, 128, endpoint=False)
 _POINTS = (THUMBNAIL_SIDE - 1) / 2 + _RADII * np.stack([np.sin(_ANGLES), np.cos(_ANGLES)])[:, None]
@@ -34,29 +35,36 @@ _FIRST_OF_FREQUENCY = np.flatnonzero(np.diff(_FREQUENCY, prepend=-1))
 # A coefficient is one hexadecimal digit: a bit for whether it is large, and three for its phase.
 _VALUES = np.outer([0.45, 1], np.exp(2j * np.pi * np.arange(8) / 8)).ravel().astype(np.complex64)
 _HEX_DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
-# In grey levels. Below it a picture is blank, and its hash would describe rounding.
-_LEAST_CONTRAST = 0.05
+# Below these a picture is blank or a plain gradient, and its hash would describe rounding.
+_LEAST_CONTRAST, _LEAST_RANK = 0.05, 2.5
 
 # `docs/images.md` has what these limits find, and `tests/benchmarks/copies.py` measures it.
 _LEAST_SIZE_AGREEMENT = 0.26
 _LEAST_CORRELATION = 0.55
+# Pictures with little detail correlate by chance, up to about this divided by their rank.
+_CHANCE, _MOST_DEMANDED = 4.5, 0.85
 _ROUNDS, _BLOCK = 48, 128
 
 Digits = NDArray[np.uint8]
 
 
 def perceptual_hash(thumbnail: NDArray[np.float32]) -> str:
-    """The hash of a square grey thumbnail, or empty text for a blank one."""
+    """The hash of a square grey thumbnail, or empty text for one without detail."""
     detail = gaussian_filter(thumbnail, 1.2) - gaussian_filter(thumbnail, 3)
     if np.quantile(np.abs(detail), 0.75) < _LEAST_CONTRAST:
         return ""
     # Evening out the contrast keeps a lesion's border, a ruler or a black frame from dominating.
     detail /= np.sqrt(gaussian_filter(detail**2, 2.5)) + 1
+    singular_values = np.linalg.svdvals(detail)
+    rank = singular_values.sum() ** 2 / (singular_values**2).sum()
+    if rank < _LEAST_RANK:
+        return ""
     spectrum = np.fft.rfft(map_coordinates(detail, _POINTS, order=1))[:, 1:]
     sizes = np.log(np.abs(spectrum) + 1e-6)
     sizes = (sizes - uniform_filter1d(sizes, 5, mode="nearest"))[_RING, _FREQUENCY]
     phases = np.round(np.angle(spectrum[_RING, _FREQUENCY]) * 4 / np.pi).astype(int) % 8
-    return PREFIX + str(_HEX_DIGITS[8 * (sizes > np.median(sizes)) + phases].tobytes(), "ascii")
+    digits = _HEX_DIGITS[8 * (sizes > np.median(sizes)) + phases].tobytes().decode()
+    return f"{PREFIX}{digits}{min(int(10 * rank), 255):02x}"
 
 
 def find_copies(hashes: Iterable[str], among: Iterable[str] | None = None) -> dict[str, int]:
@@ -89,7 +97,7 @@ def find_copies(hashes: Iterable[str], among: Iterable[str] | None = None) -> di
 
 def _digits(hashes: Sequence[str]) -> Digits:
     packed = np.frombuffer(b"".join(bytes.fromhex(h[len(PREFIX) :]) for h in hashes), np.uint8)
-    return np.stack([packed >> 4, packed & 15], 1).reshape(len(hashes), _COEFFICIENTS)
+    return np.stack([packed >> 4, packed & 15], 1).reshape(len(hashes), -1)
 
 
 def _search(digits: Digits, first: NDArray[np.bool_], second: NDArray[np.bool_]) -> Rows:
@@ -98,7 +106,7 @@ def _search(digits: Digits, first: NDArray[np.bool_], second: NDArray[np.bool_])
     Each round sorts the pictures by a few of their size bits, and compares neighbours in that
     order. Copies agree in most bits, so some round brings them together.
     """
-    signs = np.where(digits >= 8, np.int8(1), np.int8(-1))
+    signs = np.where(digits[:, :_COEFFICIENTS] >= 8, np.int8(1), np.int8(-1))
     numbers, rng = np.arange(len(digits)), np.random.default_rng(0)
     for _ in range(1 if len(digits) <= _BLOCK else _ROUNDS):
         bits = signs[:, rng.choice(_COEFFICIENTS, 24, replace=False)] > 0
@@ -106,8 +114,8 @@ def _search(digits: Digits, first: NDArray[np.bool_], second: NDArray[np.bool_])
         pairs = np.concatenate(list(_candidates(signs, order, first, second)))
         pairs = np.unique(np.sort(pairs[numbers[pairs[:, 0]] != numbers[pairs[:, 1]]]), axis=0)
         chunks = np.array_split(pairs, 1 + len(pairs) // 1024)
-        found = np.concatenate([_correlation(digits[c[:, 0]], digits[c[:, 1]]) for c in chunks])
-        numbers = components(len(digits), *numbers[pairs[found > _LEAST_CORRELATION].T])[numbers]
+        found = np.concatenate([_are_copies(digits[c[:, 0]], digits[c[:, 1]]) for c in chunks])
+        numbers = components(len(digits), *numbers[pairs[found].T])[numbers]
     return numbers
 
 
@@ -121,6 +129,12 @@ def _candidates(
         agreement = signs[left].astype(np.float32) @ signs[right].astype(np.float32).T
         rows, columns = np.nonzero(agreement > _LEAST_SIZE_AGREEMENT * _COEFFICIENTS)
         yield np.stack([left[rows], right[columns]], 1)
+
+
+def _are_copies(first: Digits, second: Digits) -> NDArray[np.bool_]:
+    ranks = np.maximum(*(digits[:, _COEFFICIENTS:] @ [1.6, 0.1] for digits in (first, second)))
+    least = np.clip(_CHANCE / ranks, _LEAST_CORRELATION, _MOST_DEMANDED)
+    return np.asarray(_correlation(first[:, :_COEFFICIENTS], second[:, :_COEFFICIENTS]) > least)
 
 
 def _correlation(first: Digits, second: Digits) -> NDArray[np.float32]:

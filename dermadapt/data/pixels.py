@@ -31,7 +31,7 @@ class Pixels:
     def __init__(self, side: int) -> None:
         self.side = side
         # The number goes up whenever a file would decode differently, and renews features too.
-        self.shelf = Shelf(f"pixels-2-{side}")
+        self.shelf = Shelf(f"pixels-3-{side}")
 
     def __getitem__(self, key: str) -> NDArray[np.uint8]:
         """A read-only array of shape (side, side, 3)."""

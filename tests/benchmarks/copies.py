@@ -109,6 +109,7 @@ def recall(arguments):
 def scale(arguments):
     """Time the search on random hashes, of which 1,000 have a copy with 15% of its digits new."""
     digits = rng.integers(16, size=(int(arguments.given[0]), HASH_LENGTH - len(PREFIX)), dtype="u1")
+    digits[:, -2:] = 8  # the rank of an ordinary photograph
     kept = rng.random(digits[:1000].shape) > 0.15
     digits[-1000:][kept] = digits[:1000][kept]
     hashes = [PREFIX + row.tobytes().hex()[1::2] for row in digits]
