@@ -64,6 +64,21 @@ def test_numbered_folders_of_a_target_are_labels_only_if_all_are(folders, label_
     assert list(tiny_data("source", "target", label_map=label_map).cohort.test.labels) == labels
 
 
+@pytest.mark.parametrize(
+    ("folders", "labels"),
+    [
+        (["JK", "LM", "MM"], [-1, -1, -1]),
+        (["MM", "NV", "SK"], [0, 1, -1]),
+        (["melanoma study/patient 1", "melanoma study/patient 2"], [-1, -1]),
+        (["Smith/mole 1", "Smith/mole 2"], [-1, -1]),
+        (["Melanoma in situ"], [0]),
+    ],
+)
+def test_a_targets_folders_are_labels_only_where_they_are_diagnoses(folders, labels, clinics):
+    write_images("target", [f"{folder}/a.png" for folder in folders])
+    assert list(tiny_data(clinics[0], "target").cohort.test.labels) == labels
+
+
 def test_whatever_opens_is_read_and_the_rest_is_counted():
     write_images("f", ["a.gif", "b.jfif", "c.ppm"])
     for name in ("no_suffix", "d.jpg_large", "raw.nef"):

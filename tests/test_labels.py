@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import SHARED, TINY_ADAPT, needs_shared, table_of, tiny_data, write_images
+import yaml
+from helpers import SHARED, TINY_ADAPT, TINY_FLAGS, needs_shared, table_of, tiny_data, write_images
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, random_split
 from torchvision.datasets import ImageFolder
 
@@ -178,6 +179,14 @@ def test_every_command_takes_label_map(adapted, clinics, command):
         status, printed = command(*arguments, *option)
         assert status == 0 and "Read as melanoma: 1 31." in printed, printed
     assert "Rename them with --label_map" in command("classify", model, target, "--out=b.csv")[1]
+
+
+def test_fit_takes_label_map_from_a_config(clinics, command):
+    data = {"source": as_codes(clinics[0], "s.csv"), "steps_per_epoch": 1}
+    data["label_map"] = {1: "mel", 0: "nv", "see report": None}
+    Path("c.yaml").write_text(yaml.safe_dump({"data": data, "trainer": {"max_epochs": 1}}))
+    status, printed = command("fit", "--config=c.yaml", "--model.strategy=SourceOnly", *TINY_FLAGS)
+    assert status == 0 and "melanoma 31, nevus 30" in printed, printed
 
 
 def test_adapt_with_a_map_equals_adapt_with_names(adapted, clinics):

@@ -294,7 +294,7 @@ def test_a_damaged_workbook_is_read_or_called_damaged(seed, merged):
     [
         ("MEL,NV,SCCKA,Scar\n1,0,0,0\n0,0,1,0\n0,0,0,1", ["melanoma", "sccka", "scar"]),
         ("MEL,NV,Scar,biopsied\n1,0,0,1\n0,1,0,0\n0,0,1,1", ["melanoma", "nevus", "scar"]),
-        ("MEL,NV,UNK,age\n1.0,0,0,50\n0,0,1,60\n0,0,0,7", ["melanoma", "", ""]),
+        ("MEL,NV,UNK,age\n1.00E+00,0,0,50\n0,0,1,60\n0,0,0,7", ["melanoma", "", ""]),
         ("Common Nevus,Atypical Nevus,Melanoma\nX,,\n,X,\n,,X", ["nevus", "nevus", "melanoma"]),
         (" benign, malignant, Unlabeled\n1,0,0\n0,1,0\n0,0,1", ["benign", "malignant", ""]),
         ("melanoma,other\nTRUE,FALSE\nFALSE,TRUE\nTRUE,FALSE", ["melanoma", "other", "melanoma"]),

@@ -55,6 +55,16 @@ def class_name(label: object) -> str:
     return NEVUS if has_nevus and is_melanocytic else name
 
 
+def only_mentions_diagnosis(name: str) -> bool:
+    """Whether a name has melanoma or nevus among words that do not describe one.
+
+    >>> only_mentions_diagnosis("melanoma_study"), only_mentions_diagnosis("Melanoma in situ")
+    (True, False)
+    """
+    is_kind = class_name(name) in (MELANOMA, NEVUS)
+    return is_kind and _has_other_words(_in_plain_words(usual_name(name)))
+
+
 def _says(kind: str, text: str) -> bool:
     return _WORDING[kind].search(text) is not None
 
@@ -77,8 +87,11 @@ def _in_plain_words(name: str) -> str:
     expanded = text
     for diagnosis in (MELANOMA, NEVUS):
         expanded = _WORDING[f"{diagnosis}_abbreviations"].sub(diagnosis, expanded)
-    unknown = set(_WORDING["qualifiers"].sub("", expanded).split()) - {MELANOMA, NEVUS}
-    return text if unknown else expanded
+    return text if _has_other_words(expanded) else expanded
+
+
+def _has_other_words(text: str) -> bool:
+    return bool(set(_WORDING["qualifiers"].sub("", text).split()) - {MELANOMA, NEVUS})
 
 
 def _is_misspelt_melanoma(word: str) -> bool:

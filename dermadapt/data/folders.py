@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from dermadapt.data.diagnoses import MELANOMA, NEVUS, class_name
+from dermadapt.data.diagnoses import MELANOMA, NEVUS, class_name, only_mentions_diagnosis
 from dermadapt.data.formats import is_clutter, is_picture, remedies
 from dermadapt.data.masks import find_masks
 from dermadapt.data.vocabulary import KNOWN, any_of, map_distinct, spelling, words
@@ -102,8 +102,13 @@ def _class_folders(parents: list[str]) -> dict[str, str]:
         return bool(name) and not is_type and not any(_is(role, name) for role in _FOLDERS)
 
     paths = [list(filter(may_be_class, parent.split("/"))) for parent in parents]
+    # A folder that holds everything, such as `melanoma_study`, is a title.
+    titles = {
+        n for n in (paths or [[]])[0] if only_mentions_diagnosis(n) and all(n in p for p in paths)
+    }
+    paths = [[name for name in path if name not in titles] for path in paths]
     levels = [{p[n] for p in paths if len(p) > n} for n in range(max(map(len, paths), default=0))]
-    # Clinics, years or a download's own name may lie above the classes, and even be named for one.
+    # Clinics or years may lie above the classes.
     several = [n for n, names in enumerate(levels) if len(names) > 1]
     known = [n for n, names in enumerate(levels) if _KNOWN_CLASSES & set(map(class_name, names))]
     level = ([n for n in known if n in several] or known or several or [0])[0]

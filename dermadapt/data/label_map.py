@@ -15,6 +15,7 @@ LabelMap = dict[str | int, str | int | bool | None] | str | None
 
 # YAML reads an unquoted `yes` or `no` as a truth value, so a config's key may have been either.
 _TRUTH_VALUES = {"true": ("yes", "on"), "false": ("no", "off")}
+_SHORT_CLASSES = ["nv", *KNOWN["one_hot"]["classes"]]
 _EXAMPLE = "'{1: melanoma, 0: nevus}'"
 
 
@@ -88,10 +89,18 @@ def relabel(domain: Domain, label_map: Mapping[str, str], names: Collection[str]
 def without_numbered_folders(
     target: Domain, label_map: Mapping[str, str], names: Collection[str]
 ) -> Domain:
-    """Unlabel folders `1`, `2`, `3`... unless all are classes: they may as well be patients."""
+    """Take folders named by numbers or initials for patients, unless all of them are classes."""
+    if not target.has_class_folders:
+        return target
     pairs = set(zip(target.rows["given_label"], target.rows["label"], strict=True))
-    numbered = {(folder, name) for folder, name in pairs if folder.isdigit() or len(folder) == 1}
-    if not target.has_class_folders or all(n in names or f in label_map for f, n in numbered):
+    # `MM` beside `NV` is a diagnosis, but beside `JK` it is a person.
+    initials = 1 if len({name for _, name in pairs if name in names}) > 1 else 2
+    numbered = {
+        (folder, name)
+        for folder, name in pairs
+        if folder.isdigit() or (0 < len(folder) <= initials and folder not in _SHORT_CLASSES)
+    }
+    if all(n in names or f in label_map for f, n in numbered):
         return target
     is_numbered = target.rows["given_label"].isin([folder for folder, _ in numbered])
     return replace(

@@ -40,7 +40,7 @@ def spelling(label: object) -> str:
     ['blue naevus', '1']
     """
     text = " ".join(unicodedata.normalize("NFKC", str(label)).lower().split()).removesuffix(".")
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
+    return re.sub(r"^(-?\d+)(?:[.,]0+)?(?:e\+0+)?$", r"\1", text)
 
 
 def words(text: str, keep: str = "") -> str:
