@@ -1,5 +1,7 @@
 """Labels as clinics word them, `label_map`, and the options that choose classes."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest

@@ -3,6 +3,7 @@
 import os
 import tomllib
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from importlib.resources import files
@@ -40,8 +41,8 @@ def is_picture(path: str) -> bool:
     # Pillow would open a raw file too, and give its thumbnail.
     if path.lower().endswith(TABLE_SUFFIXES) or not os.path.isfile(path) or other_format(path):
         return False
-    with suppress(UnreadableImageError):
-        decode_square(path, side=8)
+    with suppress(UnreadableImageError), ThreadPoolExecutor(1) as one_at_a_time:
+        decode_square(path, 1, one_at_a_time)
         return True
     return False
 
