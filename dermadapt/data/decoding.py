@@ -156,7 +156,7 @@ def _load_and_squeeze(image: ImageFile.ImageFile, path: str, side: int) -> Decod
     has_16_bit_colour = (
         image.format in ("PNG", "TIFF")
         and image.mode in ("RGB", "RGBA")
-        and any(";16" in str(tile.args) for tile in image.tile)
+        and any(";16" in str(tile) for tile in image.tile)
     )
     # Closed here, so that its memory is free before the next large picture starts.
     with closing(image):

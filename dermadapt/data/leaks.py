@@ -13,6 +13,7 @@ from dermadapt.data.copies import find_copies
 from dermadapt.data.splits import Rows, group_images
 from dermadapt.data.vocabulary import KNOWN
 
+_ARCHIVES = tuple(prefix.lower() for prefix in KNOWN["archive_lesion_prefixes"])
 # Roboflow names each augmented copy of NAME.jpg so, and adds the ending again at each export.
 _ROBOFLOW_ENDING = re.compile(r"(_[a-z]{3,4})?[._]rf[._][0-9a-f]{6,}.*", re.IGNORECASE)
 # Ids that no two clinics share by chance: an ISIC patient, a long number, a hash or a UUID.
@@ -31,8 +32,10 @@ def with_groups(rows: pd.DataFrame) -> pd.DataFrame:
     names, exported = _original_names(rows)
     originals = {name for name, is_copy in zip(names, exported, strict=True) if is_copy}
     copied = [name if name in originals else "" for name in names]
-    lesions = group_images(rows["picture"], copied, _lesion_ids(rows))
-    return rows.assign(lesion_number=lesions, group=group_images(lesions, rows["patient"]))
+    patients = rows["patient"].str.lower()
+    ids = _lesion_ids(rows["lesion"].str.lower(), patients)
+    lesions = group_images(rows["picture"], copied, ids)
+    return rows.assign(lesion_number=lesions, group=group_images(lesions, patients))
 
 
 def under_two_labels(pictures: "pd.Series[int]", labels: "pd.Series[object]") -> "pd.Series[bool]":
@@ -81,9 +84,8 @@ def _names(rows: pd.DataFrame) -> Iterator[tuple[int, str, bool]]:
     Two weak ids never match. A lesion number is weak where its patient is known, since patients
     then decide. So is the name of an archive's file, which only matches Roboflow's copies of it.
     """
-    archives = tuple(prefix.lower() for prefix in KNOWN["archive_lesion_prefixes"])
     for row, (name, is_copy) in enumerate(zip(*_original_names(rows), strict=True)):
-        if is_copy or name.startswith(archives):
+        if is_copy or name.startswith(_ARCHIVES):
             yield row, f"file\n{name}", not is_copy
     folders = [os.path.dirname(path) for path in rows["path"]]
     real = {folder: os.path.realpath(folder) for folder in set(folders)}
@@ -93,7 +95,7 @@ def _names(rows: pd.DataFrame) -> Iterator[tuple[int, str, bool]]:
     has_patient = list(rows["patient"] != "")
     for column in ("lesion", "patient"):
         for row, name in enumerate(rows[column].str.lower()):
-            if name.startswith(archives) or _UNIQUE_ID.search(name):
+            if name.startswith(_ARCHIVES) or _UNIQUE_ID.search(name):
                 yield row, f"{column}\n{name}", False
             elif name:
                 # Two clinics may both call a lesion "1", so it only matches in the same folder.
@@ -114,8 +116,9 @@ def _original_names(rows: pd.DataFrame) -> tuple[list[str], list[bool]]:
     return names, [name != stem for name, stem in zip(names, stems, strict=True)]
 
 
-def _lesion_ids(rows: pd.DataFrame) -> "pd.Series[str]":
+def _lesion_ids(lesions: "pd.Series[str]", patients: "pd.Series[str]") -> "pd.Series[str]":
     """Lesion ids, with the patient's added to one that several patients have."""
-    patients = rows["patient"].where(rows["patient"] != "").groupby(rows["lesion"])
-    restarts = (patients.transform("nunique") > 1) & (rows["lesion"] != "")
-    return rows["lesion"].mask(restarts, rows["patient"] + "\n" + rows["lesion"])
+    owners = patients.where(patients != "").groupby(lesions).transform("nunique")
+    # An archive's id is one lesion even if the table gives it two patients.
+    restarts = (owners > 1) & (lesions != "") & ~lesions.str.startswith(_ARCHIVES)
+    return lesions.mask(restarts, patients + "\n" + lesions)

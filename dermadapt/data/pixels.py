@@ -84,7 +84,7 @@ def describe_faults(name: str, faults: Mapping[str, str]) -> str:
     named = [f"{path} ({cause})" for path, cause in faults.items()]
     return (
         f"{counted(len(faults), 'image')} of {name} cannot be read: {some(named)}. "
-        "Restore each, or leave it out."
+        "Restore each, save it as JPEG or PNG, or leave it out."
     )
 
 
