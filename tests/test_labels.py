@@ -25,12 +25,13 @@ WORDINGS = {
         | Melanoma in situ, no invasive melanoma | Melanoma, not otherwise specified | melanona
         | Malignes Melanom | 2. Melanoma | Melanoma, 1 mm or more | consistent with melanoma
         | Melanoma with satellite nodules | Melanoma, free margins | Melanoma in a dysplastic nevus
-        | Malignant melanocytic proliferations (Melanoma) | Melanoma mimicking a nevus""",
+        | Malignant melanocytic proliferations (Melanoma) | Melanoma mimicking a nevus
+        | M.M. | SSM 0.4 mm left arm | Melanoma Invasive, Resembling blue nevus""",
     "nevus": """Compound naevus | Nevus, NOS, Junctional | reed or spitz nevus | Blue nævus | NEV
         | clark nevus | Dysplastic nevus with severe atypia | Atypical mole | IDN | Nävuszellnävus
         | Compound nevus, negative for melanoma | Nevus; no evidence of malignant melanoma
         | Naevus 4 mm | Melanoma-like nevus | Nevus mimicking melanoma | melanocytic_Nevi
-        | Lentiginous nevus | Nevus, no atypia | nevus, melanoma ruled out""",
+        | Spitz | Lentiginous nevus | Nevus, no atypia | nevus, melanoma ruled out""",
     "melanoma metastasis": """Melanoma metastasis | Metastatic melanoma | melanoma_mets
         | In-transit melanoma | MM metastasis | Cutaneous metastasis of malignant melanoma""",
     "": """rule out melanoma | r/o melanoma | melanoma? | ?MM | Suspicious for melanoma | pending

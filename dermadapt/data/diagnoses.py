@@ -79,6 +79,7 @@ def _is_negated(text: str) -> bool:
 
 def _in_plain_words(name: str) -> str:
     """A label's words, with `melanoma` and `nevus` for each way to write those."""
+    name = re.sub(r"\b(?:[a-z]\.)+[a-z]\b", lambda dotted: dotted[0].replace(".", ""), name)
     text = words(re.sub(r"[;:]|\.\s", ",", name), keep="?/,")
     text = _MILLIMETRES.sub("", re.sub(r"melanom(as?|es?)?", r" \g<0> ", text))
     text = " ".join(MELANOMA if _is_misspelt_melanoma(word) else word for word in text.split())
