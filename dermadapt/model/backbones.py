@@ -15,10 +15,10 @@ from dermadapt.model.views import check_views
 from dermadapt.model.weights import create_from_file, create_from_hub, weights_file
 
 
-def centre_pool(maps: Tensor) -> Tensor:
+def centre_pool(maps: Tensor, deviation: float = 0.4) -> Tensor:
     """A mean that favours the middle, where the lesion is, over the skin and vignette around it."""
     line = torch.linspace(-1, 1, maps.shape[-1], device=maps.device, dtype=maps.dtype)
-    weights = torch.exp(-(line[:, None] ** 2 + line[None] ** 2) / (2 * 0.4**2))
+    weights = torch.exp(-(line[:, None] ** 2 + line[None] ** 2) / (2 * deviation**2))
     return (maps * (weights / weights.sum())).sum((2, 3))
 
 
@@ -26,7 +26,10 @@ POOLS: dict[str, Callable[[Tensor], Tensor]] = {
     "mean": lambda maps: maps.mean((2, 3)),
     "max": lambda maps: maps.amax((2, 3)),
     "centre": centre_pool,
+    "narrow": lambda maps: centre_pool(maps, 0.22),
 }
+# A ViT's class token, which is not part of its maps.
+TOKEN = "token"
 
 
 @dataclass
@@ -36,7 +39,8 @@ class Backbone:
     Attributes:
         name: The timm name, with the weights' tag.
         layers: Blocks of a ViT or stages of a CNN to pool, counted from the end: -1 is the last.
-        pools: How to pool each of `layers`: `mean`, `max` or `centre`.
+        pools: How to pool each of `layers`: `mean`, `max`, `centre`, `narrow` (a tighter
+            `centre`) or, for a ViT, `token`.
         joined_views: Views whose features are put side by side.
     """
 
@@ -47,8 +51,9 @@ class Backbone:
 
     def __post_init__(self) -> None:
         check_views(self.joined_views)
-        if not self.pools or not set(self.pools) <= set(POOLS):
-            raise InputError(f"pools must be some of {some(POOLS)}, not [{some(self.pools)}].")
+        known = [*POOLS, TOKEN]
+        if not self.pools or not set(self.pools) <= set(known):
+            raise InputError(f"pools must be some of {some(known)}, not [{some(self.pools)}].")
 
 
 def create_timm(name: str, pretrained: bool | StrPath, image_size: int) -> nn.Module:
@@ -116,13 +121,28 @@ class Pooled(nn.Module):
         if layers and not hasattr(model, "forward_intermediates"):
             raise InputError(f"A {type(model).__name__} does not expose its layers. Omit layers.")
         self.model, self.layers, self.pools = model, list(layers), list(pools)
+        if layers and TOKEN in pools and not getattr(model, "num_prefix_tokens", 0):
+            raise InputError(f"A {type(model).__name__} has no class token. Omit it from pools.")
         self.pool = GlobalPool(channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         if self.layers:
-            maps = self.model.forward_intermediates(
-                images, indices=self.layers, norm=True, intermediates_only=True
+            return torch.cat(
+                [
+                    tokens[:, 0] if pool == TOKEN else POOLS[pool](maps)
+                    for maps, tokens in self._intermediates(images)
+                    for pool in self.pools
+                ],
+                1,
             )
-            return torch.cat([POOLS[pool](one) for one in maps for pool in self.pools], 1)
         pooled: Tensor = self.pool(self.model(images))
         return pooled
+
+    def _intermediates(self, images: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Each layer's maps, and its prefix tokens if a pool needs them."""
+        options = {"indices": self.layers, "norm": True, "intermediates_only": True}
+        if TOKEN in self.pools:
+            return list(
+                self.model.forward_intermediates(images, return_prefix_tokens=True, **options)
+            )
+        return [(maps, maps) for maps in self.model.forward_intermediates(images, **options)]
