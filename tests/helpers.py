@@ -33,7 +33,6 @@ TINY_ADAPT = {
             Backbone("test_vit", [-1], ["centre"], ["zoomed"]),
         ],
         folds=3,
-        steps=24,
     ),
 }
 
@@ -78,6 +77,14 @@ def write_images(folder, names, seed=0):
     for number, name in enumerate(names):
         (Path(folder) / name).parent.mkdir(parents=True, exist_ok=True)
         noise([seed, number]).save(Path(folder) / name)
+
+
+def write_odd_pictures(folder, side=40):
+    """Pictures that no model can judge, each named after its warning."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    grain = np.random.default_rng(0).integers(24, size=(side, side, 3), dtype="u1")
+    Image.fromarray(grain).save(Path(folder) / "too dark.png")
+    Image.new("RGB", (side, side), (220, 170, 150)).save(Path(folder) / "blank.png")
 
 
 def python(*arguments, **options):

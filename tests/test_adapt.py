@@ -8,7 +8,16 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import TINY_ADAPT, differing, fitted, table_of, tiny_data, tiny_model, write_images
+from helpers import (
+    TINY_ADAPT,
+    differing,
+    fitted,
+    table_of,
+    tiny_data,
+    tiny_model,
+    write_images,
+    write_odd_pictures,
+)
 from PIL import Image
 
 from dermadapt import InputError, adapt, classify, export
@@ -23,7 +32,7 @@ def test_writes_its_files_and_learns(adapted, clinics):
     assert sorted(path.name for path in adapted.folder.iterdir()) == sorted(FILES)
     table = pd.read_csv(adapted.folder / "predictions.csv")
     metrics = json.loads((adapted.folder / "metrics.json").read_text())
-    assert list(table) == ["image", "p_melanoma", "p_nevus", "prediction"]
+    assert list(table) == ["image", "p_melanoma", "p_nevus", "prediction", "flagged", "warning"]
     assert list(table.image) == list(pd.read_csv(clinics[1]).image)
     assert list(table.prediction == "melanoma") == list(table.p_melanoma >= metrics["threshold"])
     assert metrics["source"]["auroc"] > 0.9 and metrics["source"]["sensitivity"] >= 0.95
@@ -63,7 +72,8 @@ def test_its_config_repeats_it_and_nothing_is_overwritten_unasked(adapted, comma
 
 def test_a_lower_sensitivity_flags_fewer(adapted, clinics):
     metrics = adapt(*clinics, "out", sensitivity=0.5, **TINY_ADAPT).metrics
-    assert metrics["source"]["sensitivity"] == pytest.approx(0.5, abs=0.05)
+    assert metrics["source"]["sensitivity"] >= 0.5 and metrics["sensitivity_asked"] == 0.5
+    assert metrics["flagged_share"] < adapted.metrics["flagged_share"]
     assert metrics["threshold"] > adapted.metrics["threshold"]
 
 
@@ -88,7 +98,7 @@ def test_several_sources_many_classes_and_a_tiny_one_class_target(clinics, comma
     status, printed = command("adapt", clinics[0], "more", "<i>[bold]", "--out=out", *tiny)
     assert status == 0 and "<i>[bold]" in printed and "undefined" in printed
     table = pd.read_csv("out/predictions.csv")
-    assert table.shape == (3, 6) and table.image[0] == "'=1+1.jpg"
+    assert table.shape == (3, 8) and table.image[0] == "'=1+1.jpg"
     assert json.loads(Path("out/metrics.json").read_text())["target"]["auroc"] is None
     page = Path("out/report.html").read_text()
     assert "&lt;b&gt;.jpg" in page and not any(tag in page for tag in ("<b>.jpg", "<i>", "<u>"))
@@ -98,6 +108,8 @@ def test_classes_without_a_positive_one_and_a_single_target_image(clinics):
     source = table_of(clinics[0]).assign(label=list("abc" * 21)[:61])
     result = adapt(source, clinics[1].parent / "target/00000.png", "out", **TINY_ADAPT)
     assert result.metrics["threshold"] is None and result.predictions.prediction[0] in "abc"
+    with pytest.raises(InputError, match="--positive"):
+        adapt(source, clinics[1], "other", sensitivity=0.9, **TINY_ADAPT)
 
 
 def test_without_network_or_weights_the_error_says_how_to_pass_a_file(
@@ -162,5 +174,14 @@ def test_onnx_gives_the_same_from_its_metadata_alone(made_by, adapted, clinics):
         )
         np.testing.assert_allclose(probabilities[:, 0], expected.p_melanoma[:count], atol=1e-4)
         assert [facts["classes"][number] for number in called] == list(expected.prediction[:count])
+    write_odd_pictures("odd")
+    odd = classify(model, "odd").predictions
+    pictures = images[:9] + [Image.open(f"odd/{n}").resize(size, Image.BILINEAR) for n in odd.image]
+    expected = pd.concat([expected[:9], odd])
+    asked = np.array([facts["columns"].index(name) for name in ("flagged", "warning")])
+    inputs = {"pixels": np.stack(pictures).transpose(0, 3, 1, 2), "columns": asked}
+    flagged, warning = session.run(None, inputs)[0].astype(int).T
+    assert list(flagged) == list(expected.flagged) and warning.any()
+    assert [facts["warnings"][number] for number in warning] == list(expected.warning)
     assert facts["threshold"] == (adapted.metrics["threshold"] if made_by == "adapt" else None)
     assert b"site-packages" not in Path("model.onnx").read_bytes()

@@ -48,7 +48,7 @@ def flipped(path):
         (flipped, "damaged"),
         (lambda path: Path("bad.ckpt").write_text("image,label"), "not a checkpoint"),
         (lambda path: torch.save({"weight": torch.ones(1)}, "bad.ckpt"), "not a dermadapt"),
-        (lambda path: changed(path, format=2), "Upgrade dermadapt"),
+        (lambda path: changed(path, format=3), "Upgrade dermadapt"),
         (lambda path: changed(path, neck=MakesAFolder()), "could run code"),
         (lambda path: changed(path, backbones=[{"name": "hf-hub:a/b"}]), "no backbone"),
         (lambda path: changed(path, classes=["a", "b", "c"]), "does not fit"),
@@ -90,9 +90,17 @@ def test_a_checkpoint_of_format_1_still_predicts_the_same(offline):
     expected = pd.read_csv(FIXTURES / "format1_predictions.csv", dtype={"image": str})
     pixels = (torch.arange(4 * 3 * 32 * 32).reshape(4, 3, 32, 32) // 7 % 251).to(torch.uint8)
     with torch.no_grad():
-        found = model.predictor.table(list("0123"), model(pixels))
-    pd.testing.assert_frame_equal(found, expected, check_dtype=False, atol=1e-4)
+        found = model.predictor.table(list("0123"), model(pixels), torch.zeros(4).long())
+    pd.testing.assert_frame_equal(found[list(expected)], expected, check_dtype=False, atol=1e-4)
     assert 0 < model.predictor.threshold < 1
+
+
+def test_classify_says_that_a_threshold_of_format_1_is_the_old_kind(adapted, clinics, command):
+    old = command("classify", FIXTURES / "format1.ckpt", clinics[1], "--out=old.csv")[1]
+    new = command("classify", adapted.folder / "model.ckpt", clinics[1], "--out=new.csv")[1]
+    assert "threshold is the old kind" in old and "old kind" not in new
+    table = pd.read_csv("old.csv")
+    assert list(table.flagged) == list(table.prediction == "melanoma")
 
 
 def test_results_of_format_1_still_make_their_report():

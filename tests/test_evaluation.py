@@ -4,10 +4,11 @@ from scipy.special import softmax
 from sklearn import metrics
 
 from dermadapt.evaluation import criteria, distances
-from dermadapt.evaluation.calibration import fit_calibration, threshold_for
+from dermadapt.evaluation.calibration import fit_calibration
 from dermadapt.evaluation.intervals import bootstrap
 from dermadapt.evaluation.prevalence import matched_mix
 from dermadapt.evaluation.scores import score
+from dermadapt.evaluation.thresholds import threshold_for
 
 
 def draw(rng, mix, count=4000):

@@ -134,7 +134,7 @@ def test_numpy_settings_give_a_checkpoint_that_loads(clinics):
         optimizer=partial(torch.optim.SGD, lr=np.float64(0.01), momentum=np.float64(0.5)),
         schedule=np.cos,
     )
-    data = tiny_data(*clinics, image_size=np.int64(32))
+    data = tiny_data(*clinics, image_size=np.int64(32), seed=np.int64(1))
     fitted(model, data, max_epochs=1).trainer.save_checkpoint("model.ckpt")
     assert DomainAdapter.load_from_checkpoint("model.ckpt").predictor.neck.width == 8
 

@@ -1,14 +1,18 @@
 """Each command calls its Python function and prints the result."""
 
+from collections import Counter
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dermadapt
 from dermadapt import cache as store
 from dermadapt.cli.terminal import show, show_table
-from dermadapt.errors import InputError, counted
+from dermadapt.errors import InputError, counted, some
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _SCORES = {
     "auroc": "AUROC",
@@ -30,9 +34,9 @@ def adapt(domains: Sequence[str] = (), **options: Any) -> None:
         raise InputError("Give a labelled source and then a target: adapt SOURCE TARGET.")
     result = dermadapt.adapt(domains[:-1] or None, domains[-1] if domains else None, **options)
     metrics = result.metrics
-    show(metrics["reason"])
-    if metrics["positive"] is not None:
-        show(f"{metrics['flagged_share']:.0%} of the images are flagged as {metrics['positive']}.")
+    show(*(f"Caution: {caution}" for caution in metrics["cautions"]))
+    show(*filter(None, [metrics["reason"], metrics["threshold_reason"]]))
+    _show_flagged(result.predictions)
     if metrics["target"] is None:
         show("No target image has a label to score, so the accuracy at this clinic is unknown.")
     else:
@@ -42,6 +46,7 @@ def adapt(domains: Sequence[str] = (), **options: Any) -> None:
 
 def classify(**options: Any) -> None:
     result = dermadapt.classify(**options)
+    _show_flagged(result.predictions)
     if result.scores is not None:
         _show_scores({"stored": result.scores})
     show(f"Wrote {counted(len(result.predictions), 'prediction')} to {options['out']}")
@@ -82,10 +87,22 @@ def benchmark(**options: Any) -> int:
     return int(bool(result.failures))
 
 
+def _show_flagged(predictions: "pd.DataFrame") -> None:
+    flagged, warnings = predictions["flagged"], Counter(filter(None, predictions["warning"]))
+    show(f"Flagged for a person to look at: {flagged.sum():,} of {len(flagged):,} images.")
+    if warnings:
+        reasons = some([f"{reason} {count:,}" for reason, count in warnings.items()])
+        show(f"Of those, the model cannot judge {warnings.total():,}: {reasons}.")
+
+
 def _show_scores(models: dict[str, dict[str, Any]]) -> None:
     columns = {**_SCORES, "brier": "Brier"}
     rows = ([name, *(scores[key] for key in columns)] for name, scores in models.items())
     show_table(["model", *columns.values()], rows)
+    kinds = [key for key in next(iter(models.values())) if key.startswith("sensitivity_")]
+    if kinds:
+        titles = [f"{key.removeprefix('sensitivity_')} flagged" for key in kinds]
+        show_table(["model", *titles], ([n, *(s[k] for k in kinds)] for n, s in models.items()))
 
 
 def cache(clear: bool = False) -> None:

@@ -40,6 +40,7 @@ from dermadapt.data.label_map import (
 from dermadapt.data.labels import Classes, find_classes
 from dermadapt.data.loader import Loader
 from dermadapt.data.pixels import Pixels, usable_cores
+from dermadapt.data.plain import plain_arguments
 from dermadapt.data.vocabulary import spelling
 from dermadapt.errors import InputError, check_at_least, some
 
@@ -103,6 +104,7 @@ class DomainDataModule(LightningDataModule):
             is mapped to `None` is left out, and one that is mapped to itself stays a class.
     """
 
+    @plain_arguments
     def __init__(
         self,
         source: list[DomainLike] | DomainLike | None = None,

@@ -1,6 +1,4 @@
-"""Turns logits into probabilities that mean something, and chooses a threshold."""
-
-import math
+"""Turns logits into probabilities that mean something."""
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression
@@ -24,18 +22,3 @@ def fit_calibration(logits: Floats, labels: Integers) -> tuple[Floats, Floats]:
     if classes == 2:
         weights, bias = weights * [-0.5, 0.5], bias * [-0.5, 0.5]
     return centring @ weights, bias - mean @ weights
-
-
-def threshold_for(positives: Floats, sensitivity: float) -> float:
-    """A cut on log-odds that at least `sensitivity` of new positives are expected to reach.
-
-    A new positive is equally likely to fall into any of the n + 1 gaps between the n known ones.
-    With too few to promise that much, the cut is the lowest of them.
-
-    >>> round(threshold_for(np.arange(1.0, 100.0), 0.95), 2)
-    5.0
-    """
-    missed = math.floor((1 - sensitivity) * (len(positives) + 1) + 1e-9)
-    lowest_kept = float(np.sort(positives)[min(max(missed, 1), len(positives)) - 1])
-    # A hair lower, so that rounding cannot drop the image that set the cut.
-    return lowest_kept - 1e-4

@@ -31,6 +31,13 @@ def balanced_likelihood(logits: Floats, labels: Integers, weights: Floats | None
     return float(np.average(likelihood, weights=weights / np.bincount(labels, weights)[labels]))
 
 
+def expected_auroc(ranking: Floats, probabilities: Floats) -> float:
+    """The AUROC of a ranking, if each image is positive with the given probability."""
+    level = np.unique(ranking, return_inverse=True)[1]
+    positive, negative = np.bincount(level, probabilities), np.bincount(level, 1 - probabilities)
+    return float(positive @ (negative.cumsum() - negative / 2) / (positive.sum() * negative.sum()))
+
+
 def agreement(candidates: Floats) -> Floats:
     """How closely each candidate ranks the images as all of them do together.
 

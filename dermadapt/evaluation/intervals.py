@@ -1,10 +1,25 @@
-"""Bootstrap intervals that resample lesions, since one lesion's images are not independent."""
+"""Intervals over lesions, since one lesion's images are not independent."""
 
 from collections.abc import Callable
 
 import numpy as np
+from scipy.special import betaincinv
 
 from dermadapt.evaluation import Floats, Integers
+
+
+def exact_interval(fraction: float, count: int) -> tuple[float, float]:
+    """The Clopper-Pearson 95% interval for a fraction of `count` independent cases.
+
+    >>> [round(bound, 2) for bound in exact_interval(1.0, 5)]
+    [0.48, 1.0]
+    """
+    if not count or np.isnan(fraction):
+        return np.nan, np.nan
+    hits = fraction * count
+    low = betaincinv(hits, count - hits + 1, 0.025) if fraction > 0 else 0
+    high = betaincinv(hits + 1, count - hits, 0.975) if fraction < 1 else 1
+    return float(low), float(high)
 
 
 def resample(groups: Integers, rng: np.random.Generator) -> Integers:

@@ -12,9 +12,10 @@ from torchmetrics.functional.classification import multiclass_confusion_matrix
 from dermadapt.evaluation import Floats, Integers
 
 
-def log_odds(logits: Floats, column: int) -> Floats:
-    """One class against the rest. Unlike probabilities, these do not tie when saturated."""
-    odds: Floats = logits[:, column] - logsumexp(np.delete(logits, column, axis=1), axis=1)
+def log_odds(logits: Floats, columns: int | Sequence[int]) -> Floats:
+    """Some classes against the rest. Unlike probabilities, these do not tie when saturated."""
+    inside = logits[:, columns] if np.ndim(columns) == 0 else logsumexp(logits[:, columns], axis=1)
+    odds: Floats = inside - logsumexp(np.delete(logits, columns, axis=1), axis=1)
     return odds
 
 
@@ -62,6 +63,24 @@ def score(
         for name, scores in [("macro", macro), *zip(classes, each, strict=True)]:
             result |= {f"auroc_{name}": scores["auroc"], f"auprc_{name}": scores["auprc"]}
     return result
+
+
+def flagging_groups(
+    labels: Integers, classes: Sequence[str], positive: int | None, detected: Sequence[int]
+) -> dict[str, NDArray[np.bool_]]:
+    """The images that each score of flagging is a fraction of.
+
+    `specificity` is over the labelled images of no detected class, `sensitivity` over the positive
+    class, or every detected one if there is none, and `sensitivity_NAME` over each of several.
+    """
+    is_case = np.isin(labels, detected)
+    groups = {
+        "sensitivity": is_case if positive is None else labels == positive,
+        "specificity": ~is_case & (labels >= 0),
+    }
+    if len(detected) > 1:
+        groups |= {f"sensitivity_{classes[column]}": labels == column for column in detected}
+    return groups
 
 
 def _against_rest(

@@ -17,11 +17,14 @@ from dermadapt.files import StrPath, existing, replacing
 from dermadapt.model.backbones import Backbone
 from dermadapt.model.encoder import build_encoder
 from dermadapt.model.predictor import Predictor
+from dermadapt.model.screen import Screen
 from dermadapt.model.speed import BlankWeights
 from dermadapt.model.views import check_views
 from dermadapt.strategies import Neck
 
-FORMAT = 1
+FORMAT = 2
+# The `threshold_basis` of format 1, whose thresholds took no account of the target.
+SOURCE_ONLY = "source only"
 KEY = "dermadapt"
 _WEIGHTS = "predictor."
 
@@ -79,7 +82,7 @@ def read_checkpoint(path: StrPath, mmap: bool = False) -> dict[str, Any]:
 
 
 def stored_header(checkpoint: Any, name: str = "The checkpoint") -> dict[str, Any]:
-    """The header of a checkpoint whose format this release reads."""
+    """The header of a checkpoint whose format this release reads, in the current format."""
     stored = checkpoint.get(KEY) if isinstance(checkpoint, dict) else None
     if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
         raise InputError(f"{name} is not a dermadapt checkpoint. Give one from adapt or fit.")
@@ -88,7 +91,17 @@ def stored_header(checkpoint: Any, name: str = "The checkpoint") -> dict[str, An
             f"{name} has the newer format {stored['format']}, and this release reads up to "
             f"{FORMAT}. Upgrade dermadapt."
         )
-    return stored
+    return _from_format_1(stored) if stored["format"] == 1 else stored
+
+
+def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+    positive = stored.get("positive")
+    return {
+        **stored,
+        "detected": [] if positive is None else [positive],
+        "threshold_basis": None if stored.get("threshold") is None else SOURCE_ONLY,
+        "screen_components": None,
+    }
 
 
 def restore_predictor(checkpoint: dict[str, Any], own: Sequence[nn.Module] = ()) -> Predictor:
@@ -110,11 +123,14 @@ def restore_predictor(checkpoint: dict[str, Any], own: Sequence[nn.Module] = ())
             classes = Classes(tuple(stored["classes"]), stored["positive"])
             neck, views = Neck(**stored["neck"]), check_views(stored["views"])
             predictor = Predictor(encoder, neck, classes, views)
+        if components := stored["screen_components"]:
+            predictor.screen = Screen(predictor.network.feature_width, components)
         weights = checkpoint["state_dict"].items()
         predictor.load_state_dict(
             {k.removeprefix(_WEIGHTS): v for k, v in weights if k.startswith(_WEIGHTS)}
         )
-        predictor.threshold = stored["threshold"]
+        predictor.detected, predictor.threshold = tuple(stored["detected"]), stored["threshold"]
+        predictor.threshold_basis = stored["threshold_basis"]
         predictor.trained_on = frozenset(stored["trained_on"])
     except (AttributeError, KeyError, RuntimeError, TypeError) as error:
         raise InputError(

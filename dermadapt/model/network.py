@@ -1,8 +1,7 @@
 """The part of a model that trains: backbone, neck and head."""
 
-import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
@@ -86,18 +85,3 @@ class Network(nn.Module):
             encoded = self.backbone(images)
         features = self.neck(self.standardise(encoded))
         return features, self.head(features)
-
-
-@torch.no_grad()
-def average_heads(networks: Sequence[Network]) -> Network:
-    """One network with the mean logits of several linear heads on the same frozen features."""
-    merged = copy.deepcopy(networks[0])
-    own, weights, biases = merged.standardise, [], []
-    for network in networks:
-        other = network.standardise
-        assert isinstance(own, Standardise) and isinstance(other, Standardise) and not network.neck
-        weights.append(network.head.weight * (own.spread / other.spread))
-        biases.append(network.head(other(own.mean)))
-    merged.head.weight.copy_(torch.stack(weights).mean(0))
-    merged.head.bias.copy_(torch.stack(biases).mean(0))
-    return merged

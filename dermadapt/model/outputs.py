@@ -9,11 +9,16 @@ from lightning import Trainer
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 
-from dermadapt.data.batches import Samples
+from dermadapt.data.batches import PixelInputs, Samples
+from dermadapt.data.cohort import Part
+from dermadapt.data.datamodule import DomainDataModule
 from dermadapt.errors import DivergedError
 from dermadapt.model.encoder import evaluating
 from dermadapt.model.predictor import Predictor
+from dermadapt.model.screen import warning_numbers
 from dermadapt.strategies import Outputs
+
+_SCREENED = 16
 
 
 def as_outputs(samples: Samples, features: Tensor, logits: Tensor) -> Outputs:
@@ -50,6 +55,22 @@ def outputs_of(
             moved = move_data_to_device(batch, predictor.scale.device)
             collector.add(scored(predictor, moved, with_features))
     return collector.gather(trainer)
+
+
+def warnings_of(predictor: Predictor, data: DomainDataModule, part: Part) -> Tensor:
+    """The number of each image's warning, from its cached pixels and frozen features."""
+    numbers = torch.zeros(len(part), dtype=torch.int64)
+    inputs, pixels = data.inputs_for([part]), PixelInputs(data.pixels, data.pixels.side, None)
+    screen, device = predictor.screen, predictor.scale.device
+    with evaluating(predictor.network):
+        for start in range(0, len(part), _SCREENED):
+            keys = part.keys[start : start + _SCREENED]
+            features = (
+                None if screen is None else predictor.encode(inputs.fixed(keys).to(device))[0]
+            )
+            found = warning_numbers(pixels.fixed(keys).to(device), screen, features)
+            numbers[start : start + _SCREENED] = found
+    return numbers
 
 
 class Collector:

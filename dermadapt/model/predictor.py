@@ -3,27 +3,48 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from dermadapt.data.augment import centre_crop, stored_side
+from dermadapt.data.cancers import classes_to_detect, is_cancer
 from dermadapt.data.datamodule import DomainDataModule, Needs
 from dermadapt.data.labels import Classes
 from dermadapt.errors import InputError
 from dermadapt.model.encoder import Encoder, full_precision
 from dermadapt.model.network import Network
+from dermadapt.model.screen import WARNINGS, Screen, warning_numbers
 from dermadapt.strategies import Neck
+
+
+class Predictions(NamedTuple):
+    """What a model says of some images.
+
+    Attributes:
+        probabilities: Shape (n, classes).
+        prediction: The number of the class that is called.
+        flagged: Whether a person must look: the call is a cancer, or there is a warning.
+        warning: The place in `WARNINGS` of the reason why the model cannot judge the image, or 0.
+    """
+
+    probabilities: Tensor
+    prediction: Tensor
+    flagged: Tensor
+    warning: Tensor
 
 
 class Predictor(nn.Module):
     """The network, the mean over views, the calibration and the threshold.
 
     Attributes:
-        threshold: The positive class is called from this probability up. If `None`, the most
-            probable class is.
+        detected: The classes that the threshold is about: the positive one, and any cancers.
+        threshold: From this sum of their probabilities up, the most probable of them is called,
+            and below it the most probable of the others. If `None`, the most probable of all is.
+        threshold_basis: What the threshold rests on, as `metrics.json` names it.
+        screen: Recognises images unlike those of training, in a model from `adapt`.
         trained_on: Marks of the source's pictures, which no later score may count.
     """
 
@@ -38,7 +59,10 @@ class Predictor(nn.Module):
         self.prefix = encoder.prefix
         self.network = Network(encoder, neck, count)
         self.classes, self.views, self.neck, self.recipe = classes, views, neck, encoder.recipe
+        self.detected = classes_to_detect(classes)
         self.threshold: float | None = None
+        self.threshold_basis: str | None = None
+        self.screen: Screen | None = None
         self.trained_on: frozenset[str] = frozenset()
         self.register_buffer("scale", torch.eye(count))
         self.register_buffer("offset", torch.zeros(count))
@@ -53,6 +77,11 @@ class Predictor(nn.Module):
         """The side of the square that a whole picture is resized to."""
         return stored_side(self.image_size) if self.prefix is None else self.image_size
 
+    @property
+    def detected_columns(self) -> list[int]:
+        """The numbers of the `detected` classes."""
+        return [self.classes.names.index(name) for name in self.detected]
+
     def describe(self) -> dict[str, Any]:
         """Plain data that, with the weights, makes this predictor again."""
         return {
@@ -61,7 +90,10 @@ class Predictor(nn.Module):
             "views": list(self.views),
             "classes": list(self.classes.names),
             "positive": self.classes.positive,
+            "detected": list(self.detected),
             "threshold": self.threshold,
+            "threshold_basis": self.threshold_basis,
+            "screen_components": self.screen and self.screen.directions.shape[1],
             "trained_on": sorted(self.trained_on),
         }
 
@@ -79,11 +111,13 @@ class Predictor(nn.Module):
         if self.prefix is not None:
             data.extractor = self.prefix.extractor(self.views)
 
-    def calibrate(self, scale: Any, offset: Any, threshold: float | None) -> None:
+    def calibrate(
+        self, scale: Any, offset: Any, threshold: float | None, basis: str | None = None
+    ) -> None:
         """From now on, give `logits @ scale + offset`, and decide at that threshold."""
         self.scale.copy_(torch.as_tensor(scale))
         self.offset.copy_(torch.as_tensor(offset))
-        self.threshold = threshold
+        self.threshold, self.threshold_basis = threshold, basis
 
     def encode(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Features and calibrated logits for a scoring batch's `images`, without autocast."""
@@ -97,10 +131,13 @@ class Predictor(nn.Module):
 
     def logits(self, pixels: Tensor) -> Tensor:
         """Calibrated logits for `uint8` pixels, shape (n, 3, side, side)."""
+        return self._encode_pixels(pixels)[1]
+
+    def _encode_pixels(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         self._check_shape(pixels)
         if self.prefix is None:
-            return self.encode(centre_crop(pixels, self.image_size))[1]
-        return self.encode(torch.stack([self.prefix(pixels, view) for view in self.views], 1))[1]
+            return self.encode(centre_crop(pixels, self.image_size))
+        return self.encode(torch.stack([self.prefix(pixels, view) for view in self.views], 1))
 
     def _check_shape(self, pixels: Tensor) -> None:
         shape = tuple(pixels.shape)
@@ -110,24 +147,32 @@ class Predictor(nn.Module):
                 f"Resize each whole picture to {self.side} pixels a side, or use classify."
             )
 
-    def decide(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The probabilities, and the number of the class that is called."""
-        probabilities, positive = logits.softmax(1), self.classes.positive_index
-        if self.threshold is None or positive is None:
-            return probabilities, logits.argmax(1)
-        is_positive = torch.arange(logits.shape[1], device=logits.device) == positive
-        best_other = logits.masked_fill(is_positive, -torch.inf).argmax(1)
-        flagged = probabilities[:, positive] >= self.threshold
-        return probabilities, best_other.masked_fill(flagged, positive)
+    def decide(self, logits: Tensor, warning: Tensor | None = None) -> Predictions:
+        """The decisions for calibrated logits and, if the images were screened, their warnings."""
+        names, probabilities = self.classes.names, logits.softmax(1)
+        detected = torch.tensor([name in self.detected for name in names], device=logits.device)
+        candidates = logits
+        if self.threshold is not None:
+            reaches = (probabilities * detected).sum(1, keepdim=True) >= self.threshold
+            candidates = logits.masked_fill(reaches ^ detected, -torch.inf)
+        prediction = candidates.argmax(1)
+        warning = torch.zeros_like(prediction) if warning is None else warning
+        cancers = torch.tensor([is_cancer(name) for name in names], device=logits.device)
+        flagged = (detected | cancers)[prediction] | (warning > 0)
+        return Predictions(probabilities, prediction, flagged, warning)
 
-    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """`decide` for `uint8` pixels."""
-        return self.decide(self.logits(pixels))
+    def forward(self, pixels: Tensor) -> Predictions:
+        """Everything that the model says of `uint8` pixels, shape (n, 3, side, side)."""
+        features, logits = self._encode_pixels(pixels)
+        return self.decide(logits, warning_numbers(pixels, self.screen, features))
 
-    def table(self, images: Sequence[str], logits: Tensor) -> pd.DataFrame:
-        """The table of predictions: `image`, a probability for each class, and `prediction`."""
-        probabilities, called = self.decide(logits.cpu())
-        names = self.classes.names
-        table = pd.DataFrame(probabilities.numpy(), columns=[f"p_{name}" for name in names])
+    def table(self, images: Sequence[str], logits: Tensor, warning: Tensor) -> pd.DataFrame:
+        """The table of predictions, with the classes and the warnings in words."""
+        found, names = self.decide(logits.cpu(), warning.cpu()), self.classes.names
+        table = pd.DataFrame(found.probabilities.numpy(), columns=[f"p_{name}" for name in names])
         table.insert(0, "image", list(images))
-        return table.assign(prediction=[names[number] for number in called.tolist()])
+        return table.assign(
+            prediction=[names[number] for number in found.prediction.tolist()],
+            flagged=found.flagged.numpy(),
+            warning=[WARNINGS[number] for number in found.warning.tolist()],
+        )

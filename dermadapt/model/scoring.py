@@ -12,7 +12,7 @@ from dermadapt.data.cohort import Part, describe
 from dermadapt.data.datamodule import DomainDataModule
 from dermadapt.errors import InputError
 from dermadapt.model.metrics import labelled_scores, validation_scores
-from dermadapt.model.outputs import Collector, outputs_of, scored
+from dermadapt.model.outputs import Collector, outputs_of, scored, warnings_of
 from dermadapt.model.predictor import Predictor
 from dermadapt.model.support import share_buffers
 from dermadapt.progress import say
@@ -70,6 +70,11 @@ class Scoring(LightningModule):
         collector = self._scored.pop(loader, None)
         return collector.gather(self.trainer) if collector else None
 
+    def _warnings(self, target: Outputs) -> Tensor:
+        assert target.index is not None
+        images = self.data.cohort.predict.take(target.index.cpu().numpy())
+        return warnings_of(self.predictor, self.data, images)
+
     def _log_scores(self, prefix: str, scores: dict[str, float]) -> None:
         # Every rank has the same values, so their maximum is exact.
         named = {f"{prefix}/{name}": value for name, value in scores.items()}
@@ -96,7 +101,9 @@ class Scoring(LightningModule):
 
     def on_test_epoch_end(self) -> None:
         outputs = self._collected()
-        if scores := outputs and labelled_scores(self.predictor, outputs.logits, outputs.labels):
+        if scores := outputs and labelled_scores(
+            self.predictor, outputs.logits, outputs.labels, self._warnings(outputs)
+        ):
             self._log_scores("target", scores)
         else:
             rank_zero_warn("No target image has a label to score. Use predict for predictions.")
@@ -113,4 +120,6 @@ class Scoring(LightningModule):
         outputs, target = self._collected(), self.data.target
         assert outputs is not None and outputs.index is not None and target is not None
         images = target.rows["image"].iloc[outputs.index.cpu().numpy()]
-        self.predictions = self.predictor.table(list(images), outputs.logits)
+        self.predictions = self.predictor.table(
+            list(images), outputs.logits, self._warnings(outputs)
+        )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 from scipy.special import expit, logit, softmax
 from sklearn.metrics import precision_recall_curve, roc_curve
@@ -23,8 +24,8 @@ class Evidence:
 
     Attributes:
         metrics: The contents of `metrics.json`.
-        images: The target's names.
-        labels: Their class numbers, negative where there is none to score.
+        predictions: The table in `predictions.csv`.
+        labels: Its rows' class numbers, negative where there is none to score.
         logits: Each candidate's calibrated logits for them.
         features: Features of some source images, and of some target images.
         source_labels: The class numbers of those source images.
@@ -32,11 +33,11 @@ class Evidence:
     """
 
     metrics: dict[str, Any]
-    images: list[str]
+    predictions: pd.DataFrame
     labels: Integers
     logits: dict[str, Floats]
     features: list[Floats]
-    source_labels: Integers | None
+    source_labels: Integers
     picture: Callable[[int], Any]
 
     @property
@@ -45,10 +46,14 @@ class Evidence:
         return self.logits[self.metrics["chosen"]]
 
     @property
-    def positive(self) -> int | None:
-        """The positive class's column."""
-        name = self.metrics["positive"]
-        return None if name is None else int(self.metrics["classes"].index(name))
+    def detected(self) -> list[int]:
+        """The columns of the classes that the threshold is about."""
+        return [self.metrics["classes"].index(name) for name in self.metrics["detected"]]
+
+    @property
+    def subject(self) -> str:
+        """What the threshold is about, in a word."""
+        return " or ".join(self.metrics["detected"])
 
 
 def adaptation_page(evidence: Evidence) -> str:
@@ -57,6 +62,7 @@ def adaptation_page(evidence: Evidence) -> str:
         return render(
             "adaptation.html",
             **{key: value for key, value in evidence.metrics.items() if key != "version"},
+            subject=evidence.subject,
             curves=_curves(evidence),
             spread=_spread(evidence),
             embedding=_embedding(evidence),
@@ -65,22 +71,22 @@ def adaptation_page(evidence: Evidence) -> str:
 
 
 def _curves(evidence: Evidence) -> Figure | None:
-    known, positive = evidence.labels >= 0, evidence.positive
-    truth = evidence.labels[known] == positive
-    if positive is None or truth.all() or not truth.any():
+    known = evidence.labels >= 0
+    truth = np.isin(evidence.labels[known], evidence.detected)
+    if truth.all() or not truth.any():
         return None
     figure = Figure((9.6, 3.2))
     roc, precision, calibration = figure.subplots(1, 3)
     for name, logits in evidence.logits.items():
         style = {"label": name, "color": BLUE if name == evidence.metrics["chosen"] else GREY}
-        odds = log_odds(logits[known], positive)
+        odds = log_odds(logits[known], evidence.detected)
         roc.plot(*roc_curve(truth, odds)[:2], **style)
         precision.step(*precision_recall_curve(truth, odds)[1::-1], where="post", **style)
         bins = np.array_split(odds.argsort(), np.clip(len(odds) // 30, 2, 8))
         stated, seen = [expit(odds[b]).mean() for b in bins], [truth[b].mean() for b in bins]
         calibration.plot(stated, seen, "o-", markersize=4, **style)
-    scores = evidence.metrics["target"]
-    roc.plot(1 - scores["specificity"], scores["sensitivity"], "o", color=ORANGE, label="threshold")
+    flagged = evidence.predictions["flagged"].to_numpy()[known]
+    roc.plot(flagged[~truth].mean(), flagged[truth].mean(), "o", color=ORANGE, label="threshold")
     roc.set(title="ROC", xlabel="false alarms (1 − specificity)", ylabel="sensitivity")
     precision.set(title="Precision and recall", xlabel="sensitivity", ylabel="precision")
     calibration.set(title="Calibration", xlabel="stated probability", ylabel="share observed")
@@ -94,14 +100,14 @@ def _curves(evidence: Evidence) -> Figure | None:
 
 
 def _spread(evidence: Evidence) -> Figure | None:
-    if evidence.positive is None:
+    if not evidence.detected:
         return None
     figure = Figure((4.8, 3.4))
     axes = figure.subplots()
-    probabilities = softmax(evidence.chosen_logits, axis=1)[:, evidence.positive]
+    probabilities = softmax(evidence.chosen_logits, axis=1)[:, evidence.detected].sum(1)
     axes.hist(probabilities, np.linspace(0, 1, 41).tolist(), color=BLUE)
     axes.axvline(evidence.metrics["threshold"], color=ORANGE, label="flagged from here up")
-    axes.set(xlabel=f"probability of {evidence.metrics['positive']}", ylabel="images")
+    axes.set(xlabel=f"probability of {evidence.subject}", ylabel="images")
     axes.legend()
     return figure
 
@@ -110,12 +116,12 @@ def _embedding(evidence: Evidence) -> Figure:
     joined = np.concatenate(evidence.features)
     left, sizes, _ = randomized_svd(joined - joined.mean(0), 2, random_state=0)
     source, target = np.split(left * sizes, [len(evidence.features[0])])
-    is_positive = np.asarray(evidence.source_labels) == evidence.positive
+    is_positive = np.isin(evidence.source_labels, evidence.detected)
     figure = Figure((4.8, 3.4))
     axes = figure.subplots()
     for label, points, colour in [
         ("source", source[~is_positive], GREY),
-        (f"source: {evidence.metrics['positive']}", source[is_positive], ORANGE),
+        (f"source: {evidence.subject}", source[is_positive], ORANGE),
         ("this clinic", target, BLUE),
     ]:
         if len(points):
@@ -126,27 +132,32 @@ def _embedding(evidence: Evidence) -> Figure:
 
 
 def _galleries(evidence: Evidence) -> dict[str, list[dict[str, Any]]]:
-    logits, positive, classes = (
+    logits, classes, table = (
         evidence.chosen_logits,
-        evidence.positive,
         evidence.metrics["classes"],
+        evidence.predictions,
     )
-    probabilities = softmax(logits, axis=1)
-    if positive is None:
-        orders = {"least certain": probabilities.max(1).argsort()}
-    else:
-        odds = log_odds(logits, positive)
+    probabilities, is_warned = softmax(logits, axis=1), (table["warning"] != "").to_numpy()
+    if evidence.detected:
+        odds = log_odds(logits, evidence.detected)
         nearness = np.abs(odds - logit(evidence.metrics["threshold"]))
         orders = {"most suspicious": (-odds).argsort(), "least certain": nearness.argsort()}
+    else:
+        orders = {"least certain": probabilities.max(1).argsort()}
+    shown = {title: order[~is_warned[order]] for title, order in orders.items()}
 
     def card(row: int) -> dict[str, Any]:
-        shown = int(probabilities[row].argmax()) if positive is None else positive
+        column = max(evidence.detected or range(len(classes)), key=lambda c: probabilities[row, c])
         return {
-            "name": evidence.images[row],
+            "name": table["image"].iloc[row],
             "pixels": evidence.picture(row),
-            "about": classes[shown],
-            "probability": float(probabilities[row, shown]),
+            "about": classes[column],
+            "probability": float(probabilities[row, column]),
+            "warning": table["warning"].iloc[row],
             "label": classes[evidence.labels[row]] if evidence.labels[row] >= 0 else None,
         }
 
-    return {title: [card(row) for row in order[:_THUMBNAILS]] for title, order in orders.items()}
+    galleries = {"warned": np.flatnonzero(is_warned), **shown}
+    return {
+        t: [card(row) for row in rows[:_THUMBNAILS]] for t, rows in galleries.items() if len(rows)
+    }

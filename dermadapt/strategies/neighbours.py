@@ -33,7 +33,7 @@ class Neighbours(Strategy):
 
     def start_epoch(self, survey: Survey) -> None:
         target = survey.target()
-        nearest = _nearest(target.features, min(self.neighbours, len(target.features) - 1))
+        nearest = nearest_rows(target.features, min(self.neighbours, len(target.features) - 1))
         own = torch.arange(len(nearest), device=nearest.device)[:, None, None]
         mutual = (nearest[nearest] == own).any(2, keepdim=True)
         self.votes[target.index] = (target.logits.softmax(1)[nearest] * mutual).sum(1)
@@ -44,7 +44,7 @@ class Neighbours(Strategy):
         return ramp(self.progress) * F.cross_entropy(target.logits, votes)
 
 
-def _nearest(features: Tensor, count: int) -> Tensor:
+def nearest_rows(features: Tensor, count: int) -> Tensor:
     """Each row's nearest other rows by cosine, a block at a time so that memory stays linear."""
     unit, found = F.normalize(features - features.mean(0)), []
     for start in range(0, len(unit), 1024):

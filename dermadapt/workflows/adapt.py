@@ -1,8 +1,7 @@
 """The best model for a new clinic, in one call and without its labels."""
 
-import copy
+from collections import Counter
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +10,27 @@ import pandas as pd
 import torch
 
 from dermadapt import __version__
+from dermadapt.data.cancers import classes_to_detect
 from dermadapt.data.cohort import Part, describe
 from dermadapt.data.datamodule import DomainDataModule, Needs
 from dermadapt.data.plain import plain_arguments
-from dermadapt.errors import InputError, some
-from dermadapt.evaluation.distances import domain_auroc, domain_scores
+from dermadapt.errors import InputError, counted, some
 from dermadapt.files import ResultFolder, StrPath, write_json, write_table, write_text
 from dermadapt.model.checkpoint import save_predictor
-from dermadapt.model.encoder import Encoder, build_encoder
-from dermadapt.model.outputs import outputs_of
-from dermadapt.model.predictor import Predictor
+from dermadapt.model.encoder import build_encoder
+from dermadapt.model.metrics import labelled_scores
+from dermadapt.model.outputs import outputs_of, warnings_of
 from dermadapt.model.speed import keeping_memory
-from dermadapt.model.support import best_device
 from dermadapt.progress import say
 from dermadapt.reports.adaptation import Evidence, adaptation_page
+from dermadapt.workflows.adaptation import wording
+from dermadapt.workflows.adaptation.decision import ClassMix
+from dermadapt.workflows.adaptation.sampling import limit_classes
+from dermadapt.workflows.adaptation.training import Trained, train
 from dermadapt.workflows.assessment import assess
-from dermadapt.workflows.decision import Decision, choose, decide
-from dermadapt.workflows.recipe import LINEAR, Candidate, train_candidates
 from dermadapt.workflows.settings import Settings
 
 FILES = ("model.ckpt", "predictions.csv", "metrics.json", "report.html", "config.yaml")
-_COMPARED = 600
 
 
 @dataclass(frozen=True)
@@ -68,169 +67,141 @@ def adapt(
             `config.yaml`.
         config: An earlier run's `config.yaml`. Other arguments take precedence over it.
         overwrite: Replace a result that is already there.
-        **settings: `sensitivity`, the share of positives to flag (0.95); `prevalence`, the
+        **settings: `sensitivity`, the fraction of each cancer to flag (0.95); `prevalence`, the
             target's share of positives if it is known; `backbone`, one timm model in place of the
             recipe's; `pretrained`, a folder of weights; `recipe`; and `DomainDataModule`'s `seed`,
-            `classes`, `positive`, `images`, `image_size` and column names.
+            `classes`, `positive`, `label_map`, `images`, `image_size` and column names.
     """
     chosen = Settings.gather(config, {"source": source, "target": target, **settings})
     folder = ResultFolder(out, FILES, overwrite, chosen.inputs(config))
-    data = read_data(chosen)
+    data, source = _read(chosen)
     with keeping_memory(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(chosen.seed)
         encoder = build_encoder(chosen.recipe.backbones, chosen.pretrained, 0, chosen.image_size)
-        predictor, evidence = fit_and_assess(chosen, data, encoder)
-    predictions = predictor.table(evidence.images, torch.from_numpy(evidence.chosen_logits))
+        trained = train(chosen, data, source, encoder)
+        evidence = _assess(trained, chosen, data, source)
     with folder.writing() as scratch:
-        save_predictor(scratch / "model.ckpt", predictor.cpu())
-        write_table(scratch / "predictions.csv", predictions)
+        save_predictor(scratch / "model.ckpt", trained.candidates[trained.chosen].predictor.cpu())
+        write_table(scratch / "predictions.csv", evidence.predictions)
         write_json(scratch / "metrics.json", evidence.metrics)
         write_text(scratch / "report.html", adaptation_page(evidence))
         write_text(scratch / "config.yaml", chosen.as_yaml())
-    return Adaptation(folder.path, predictions, evidence.metrics)
+    return Adaptation(folder.path, evidence.predictions, evidence.metrics)
 
 
-def read_data(settings: Settings) -> DomainDataModule:
-    """Read and decode everything, so that bad input fails before weights are fetched."""
-    data = _data(settings, settings.source, settings.target, validation_share=0)
+def _read(settings: Settings) -> tuple[DomainDataModule, Part]:
+    """The data and the source images to train on. Bad input fails before weights are fetched."""
+    recipe = settings.recipe
+    data = DomainDataModule(
+        settings.source,
+        settings.target,
+        batch_size=recipe.batch_size,
+        max_target=recipe.max_target,
+        validation_share=0,
+        num_workers=0,
+        **settings.reading(),
+    )
     data.serve(Needs(frozen=True))
+    source, names = (
+        limit_classes(data.cohort.train, data.pixels, recipe.max_per_class),
+        data.classes.names,
+    )
+    _note_used(data, source)
     say(*describe(data.cohort.summary))
-    source, names = data.cohort.train, data.classes.names
-    assert source.labels is not None
-    lesions = [
-        max(
-            len(set(source.groups[(source.labels == n) & (source.domain == d)]))
-            for d in set(source.domain)
-        )
-        for n in range(len(names))
-    ]
-    if rare := [name for name, count in zip(names, lesions, strict=True) if count < 2]:
+    if rare := [n for i, n in enumerate(names) if len(set(source.groups[source.labels == i])) < 2]:
         raise InputError(
-            f"The source has only one lesion of {some(rare)}, so none can be held out to calibrate "
-            "on. Add images, or leave the class out with --classes."
+            f"The source has only one lesion or patient with {some(rare)}, so none can be held out "
+            "to calibrate on. Add images, or leave the class out with --classes."
         )
     if settings.prevalence is not None and data.classes.positive is None:
         raise InputError("A prevalence needs a class. Name it with --positive.")
-    return data
+    if settings.sensitivity != Settings.sensitivity and not classes_to_detect(data.classes):
+        raise InputError("A sensitivity needs a class. Name it with --positive.")
+    return data, source
 
 
-def fit_and_assess(
-    settings: Settings, data: DomainDataModule, encoder: Encoder
-) -> tuple[Predictor, Evidence]:
-    """Make the model, and only then look at the target's labels."""
-    base = Predictor(encoder, LINEAR, data.classes, ("plain",)).to(best_device())
-    base.trained_on = data.source_marks()
-    base.serve(data, Needs())
-    cohort = data.cohort
-    data.inputs_for([cohort.train, cohort.predict])
-    data_for = partial(_data, settings, data.sources, data.target)
-    candidates = train_candidates(settings.recipe, encoder, data_for)
-    name, reason, source_auroc = choose(candidates, data.classes)
+def _note_used(data: DomainDataModule, source: Part) -> None:
+    assert source.labels is not None
+    for number, summary in enumerate(data.cohort.summary[:-1]):
+        labels = source.labels[source.domain == number]
+        if len(labels) < summary["images_used"]:
+            used = dict(Counter(data.classes.names[label] for label in np.sort(labels)))
+            summary.update(images_used=len(labels), used=used)
+            summary["notes"].append(
+                f"{len(labels):,} of {counted(summary['images'], 'image')} used, as max_per_class "
+                f"allows: {some([f'{name} {n:,}' for name, n in used.items()], 20)}."
+            )
 
-    base.network = candidates[name].network.to(best_device())
-    parts = cohort.train.sample(_COMPARED), cohort.unlabelled.sample(_COMPARED)
-    features = [_outputs(base, data, part, with_features=True) for part in parts]
-    apart = domain_auroc(*domain_scores(features[0], features[1], parts[0].groups, parts[1].groups))
-    models = {n: _finished(base, c, data, settings, apart) for n, c in candidates.items()}
-    predictor, decision = models[name]
 
-    logits = {n: _outputs(model, data, cohort.predict) for n, (model, _) in models.items()}
-    held_out = candidates[name].logits @ decision.scale + decision.offset
+def _assess(trained: Trained, settings: Settings, data: DomainDataModule, source: Part) -> Evidence:
+    """Predict the target with the finished models, and only then look at its labels."""
+    assert data.target is not None
+    target, candidates, kept = data.cohort.test, trained.candidates, trained.chosen
+    predictor, comparison = candidates[kept].predictor, trained.comparison
+    loader = data.scoring_loader(data.cohort.predict)
+    logits = {
+        name: outputs_of(one.predictor, loader).logits.cpu() for name, one in candidates.items()
+    }
+    warning = warnings_of(predictor, data, data.cohort.predict)
+    predictions = predictor.table(list(data.target.rows["image"]), logits[kept], warning)
+
+    scores = {n: assess(one.predictor, logits[n], warning, target) for n, one in candidates.items()}
+    unwarned = torch.zeros(len(source), dtype=torch.int64)
+    basis = predictor.threshold_basis
     metrics = {
         "version": __version__,
-        "domains": cohort.summary,
+        "domains": data.cohort.summary,
         "classes": list(data.classes.names),
         "positive": data.classes.positive,
+        "detected": list(predictor.detected),
         "backbones": [backbone.name for backbone in settings.recipe.backbones],
-        "chosen": name,
-        "reason": reason,
-        "candidates_source_auroc": source_auroc,
-        "domain_auroc": apart,
+        "chosen": kept,
+        "reason": wording.choice_reason(trained.check),
+        "neighbour_weight": trained.check.weight,
+        "expected_change": trained.check.expected_change,
+        "candidates_source_auroc": {
+            name: labelled_scores(one.predictor, one.held_out, torch.tensor(source.labels))["auroc"]
+            for name, one in candidates.items()
+        },
+        "domain_auroc": comparison.domain_auroc,
+        "camera_overlap": comparison.camera_overlap,
         "sensitivity_asked": settings.sensitivity,
-        "threshold": decision.threshold,
-        "source": assess(predictor, held_out, candidates[name].labels),
-        **_target_metrics(models, logits, name, cohort.test),
+        "threshold": predictor.threshold,
+        "threshold_basis": basis,
+        "threshold_reason": basis
+        and wording.threshold_reason(basis, predictor.detected, settings.sensitivity),
+        "flagged_share": float(predictions["flagged"].mean()),
+        "warnings": dict(Counter(filter(None, predictions["warning"]))),
+        "source": assess(predictor, candidates[kept].held_out, unwarned, source),
+        "target": scores[kept],
+        "candidates": scores,
+        "prevalence": _prevalence(candidates[kept].mix, data.classes.positive_index, target),
     }
-    assert data.target is not None and cohort.test.labels is not None
-    evidence = Evidence(
-        metrics,
-        list(data.target.rows["image"]),
-        cohort.test.labels,
-        logits,
-        features,
-        parts[0].labels,
-        lambda row: data.pixels[cohort.predict.keys[row]],
-    )
-    return predictor, evidence
-
-
-def _data(settings: Settings, source: Any, target: Any, **more: Any) -> DomainDataModule:
-    recipe = settings.recipe
-    return DomainDataModule(
-        source,
-        target,
-        batch_size=recipe.batch_size,
-        balance=recipe.balance,
-        folds=recipe.folds,
-        max_per_class=recipe.max_per_class,
-        max_target=recipe.max_target,
-        num_workers=0,
-        **settings.reading(),
-        **more,
+    assert target.labels is not None
+    return Evidence(
+        {**metrics, "cautions": wording.cautions(metrics)},
+        predictions,
+        target.labels,
+        {name: values.numpy() for name, values in logits.items()},
+        [comparison.source_features, comparison.target_features],
+        comparison.source_labels.numpy(),
+        lambda row: data.pixels[target.keys[row]],
     )
 
 
-def _outputs(
-    predictor: Predictor, data: DomainDataModule, part: Part, with_features: bool = False
-) -> Any:
-    outputs = outputs_of(predictor, data.scoring_loader(part), with_features=with_features)
-    return (outputs.features if with_features else outputs.logits).cpu().numpy()
-
-
-def _finished(
-    base: Predictor,
-    candidate: Candidate,
-    data: DomainDataModule,
-    settings: Settings,
-    apart: float,
-) -> tuple[Predictor, Decision]:
-    predictor = copy.deepcopy(base, {id(base.prefix): base.prefix})
-    predictor.network = candidate.network.to(best_device())
-    sources = [domain["classes"] for domain in data.cohort.summary if domain["role"] == "source"]
-    counts = np.array([sum(s.get(name, 0) for s in sources) for name in data.classes.names])
-    decision = decide(
-        candidate,
-        _outputs(predictor, data, data.cohort.predict),
-        counts / counts.sum(),
-        apart,
-        data.classes.positive_index,
-        settings.sensitivity,
-        settings.prevalence,
+def _prevalence(mix: ClassMix, positive: int | None, target: Part) -> dict[str, object] | None:
+    if positive is None:
+        return None
+    assert target.labels is not None
+    known = target.labels[target.labels >= 0]
+    used, true = (
+        float(mix.used[positive]),
+        float((known == positive).mean()) if len(known) else None,
     )
-    predictor.calibrate(decision.scale, decision.offset, decision.threshold)
-    return predictor, decision
-
-
-def _target_metrics(
-    models: dict[str, tuple[Predictor, Decision]], logits: dict[str, Any], name: str, test: Part
-) -> dict[str, Any]:
-    assert test.labels is not None
-    scores = {
-        n: assess(model, logits[n], test.labels, test.groups) for n, (model, _) in models.items()
-    }
-    (predictor, decision), metrics = models[name], {"target": scores[name], "candidates": scores}
-    if (positive := predictor.classes.positive_index) is None:
-        return {**metrics, "flagged_share": None, "prevalence": None}
-    called = predictor.decide(torch.from_numpy(logits[name]))[1]
-    known = test.labels[test.labels >= 0]
-    true = float((known == positive).mean()) if len(known) else None
-    used = float(decision.mix[positive])
-    prevalence = {
+    return {
         "used": used,
-        "basis": decision.basis,
-        "estimate": float(decision.estimate[positive]),
+        "basis": mix.basis,
+        "estimate": float(mix.estimate[positive]),
         "true": true,
         "error": None if true is None else used - true,
     }
-    flagged = float((called == positive).float().mean())
-    return {**metrics, "flagged_share": flagged, "prevalence": prevalence}

@@ -1,37 +1,64 @@
-"""Scores a finished model at its own threshold."""
+"""Scores a finished model at its own threshold, and says how certain the scores are."""
 
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from dermadapt.evaluation import Floats, Integers
-from dermadapt.evaluation.intervals import bootstrap
-from dermadapt.evaluation.scores import score
+from dermadapt.data.cohort import Part
+from dermadapt.evaluation import Integers
+from dermadapt.evaluation.intervals import bootstrap, exact_interval
+from dermadapt.evaluation.scores import flagging_groups
+from dermadapt.model.metrics import labelled_scores
 from dermadapt.model.predictor import Predictor
 
 _DRAWS, _FEWEST_DRAWS, _BUDGET = 1000, 200, 2_000_000
 
 
 def assess(
-    predictor: Predictor, logits: Floats, labels: Integers, lesions: Integers | None = None
+    predictor: Predictor, logits: Tensor, warning: Tensor, images: Part
 ) -> dict[str, Any] | None:
-    """Scores of the labelled images, or `None` if there are none.
+    """Scores of the labelled images with their 95% `intervals`, or `None` if there are none.
 
-    Given each image's lesion, adds 95% bootstrap `intervals` over lesions.
+    Sensitivity and specificity have exact intervals over lesions. The others resample patients,
+    or lesions where no patient is known.
     """
-    known = np.flatnonzero(labels >= 0)
+    assert images.labels is not None
+    known = np.flatnonzero(images.labels >= 0)
     if not len(known):
         return None
-    called, classes = predictor.decide(torch.from_numpy(logits))[1].numpy(), predictor.classes
+    labels = torch.tensor(images.labels)
 
-    def scores(rows: Integers) -> dict[str, float]:
-        return score(
-            logits[rows], labels[rows], classes.names, classes.positive_index, called[rows]
-        )
+    def scores_of(places: Integers) -> dict[str, float]:
+        rows = torch.from_numpy(known[places])
+        return labelled_scores(predictor, logits[rows], labels[rows], warning[rows])
 
-    result: dict[str, Any] = {"images": len(known), **scores(known)}
-    if lesions is not None:
-        draws = int(np.clip(_BUDGET // logits[known].size, _FEWEST_DRAWS, _DRAWS))
-        result["intervals"] = bootstrap(lambda rows: scores(known[rows]), lesions[known], draws)
-    return result
+    scores = scores_of(np.arange(len(known)))
+    draws = int(np.clip(_BUDGET // (len(known) * logits.shape[1]), _FEWEST_DRAWS, _DRAWS))
+    intervals = bootstrap(scores_of, images.groups[known], draws)
+    intervals |= _exact_intervals(predictor, scores, intervals, images.take(known))
+    return {"images": len(known), **scores, "intervals": intervals}
+
+
+def _exact_intervals(
+    predictor: Predictor,
+    scores: dict[str, float],
+    resampled: dict[str, tuple[float, float]],
+    images: Part,
+) -> dict[str, tuple[float, float]]:
+    labels, classes = images.labels, predictor.classes
+    assert labels is not None
+    # Resampling cannot show an error that never happened. So an interval that reaches 0 or 1 is
+    # made as wide as that of a fraction of the rarest class's lesions.
+    fewest = min(len(set(images.lesions[labels == label])) for label in set(labels))
+    exact = {}
+    for name, (low, high) in resampled.items():
+        if name != "brier" and (low <= 0 or high >= 1):
+            bounds = exact_interval(scores[name], fewest)
+            exact[name] = min(low, bounds[0]), max(high, bounds[1])
+    if detected := predictor.detected_columns:
+        groups = flagging_groups(labels, classes.names, classes.positive_index, detected)
+        for name, rows in groups.items():
+            exact[name] = exact_interval(scores[name], len(set(images.lesions[rows])))
+    return exact

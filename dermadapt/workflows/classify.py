@@ -9,12 +9,17 @@ from dermadapt.data.cohort import describe
 from dermadapt.data.datamodule import DomainDataModule, Needs
 from dermadapt.data.plain import plain_arguments
 from dermadapt.files import ResultFile, StrPath, write_table
-from dermadapt.model.checkpoint import load_predictor
-from dermadapt.model.outputs import outputs_of
+from dermadapt.model.checkpoint import SOURCE_ONLY, load_predictor
+from dermadapt.model.outputs import outputs_of, warnings_of
 from dermadapt.model.speed import fold_batch_norm, keeping_memory
 from dermadapt.model.support import best_device
 from dermadapt.progress import say, track
 from dermadapt.workflows.assessment import assess
+
+_OLD_THRESHOLD = (
+    "This model's threshold is the old kind, set on the source alone. At another clinic it can "
+    "miss most melanomas. Run adapt again for a cautious one."
+)
 
 
 @dataclass(frozen=True)
@@ -60,12 +65,13 @@ def classify(
         fold_batch_norm(predictor.network)
         predictor.serve(data, Needs())
         say(*describe(data.cohort.summary))
+        if predictor.threshold_basis == SOURCE_ONLY:
+            say(_OLD_THRESHOLD)
         loader = data.predict_dataloader()
         logits = outputs_of(predictor, track(loader, "Classifying", len(loader))).logits.cpu()
-    predictions = predictor.table(list(data.target.rows["image"]), logits)
+        warning = warnings_of(predictor, data, data.cohort.predict)
+    predictions = predictor.table(list(data.target.rows["image"]), logits, warning)
     if result is not None:
         with result.writing() as scratch:
             write_table(scratch, predictions)
-    test = data.cohort.test
-    assert test.labels is not None
-    return Classification(predictions, assess(predictor, logits.numpy(), test.labels, test.groups))
+    return Classification(predictions, assess(predictor, logits, warning, data.cohort.test))

@@ -14,6 +14,7 @@ from dermadapt.data.folders import as_folders
 from dermadapt.data.image_index import image_id
 from dermadapt.data.image_search import ImageColumn, ImageSearch
 from dermadapt.data.label_map import LabelMap, check_label_map, parse_label_map, relabel
+from dermadapt.data.plain import plain_arguments
 from dermadapt.data.study import CLASSES, STUDY
 from dermadapt.data.tables import Table
 from dermadapt.errors import InputError, counted, some
@@ -39,6 +40,7 @@ class Domains:
     notes: list[str]
 
 
+@plain_arguments
 def domains(
     tables: StrPath | Sequence[StrPath],
     out: StrPath,

@@ -1,36 +1,18 @@
-"""How `adapt` trains: linear heads on frozen features, one for each fold of the source."""
+"""The settings of `adapt` that are the same for every clinic."""
 
-import copy
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, field
 
-import numpy as np
-import torch
-from torch.optim import SGD
-
-from dermadapt.data.datamodule import DomainDataModule
-from dermadapt.evaluation import Floats, Integers
-from dermadapt.model.adapter import DomainAdapter
+from dermadapt.errors import InputError, check_at_least
 from dermadapt.model.backbones import Backbone
-from dermadapt.model.encoder import Encoder
-from dermadapt.model.network import Network, average_heads
-from dermadapt.model.schedules import cosine
-from dermadapt.progress import task
-from dermadapt.strategies import Neck, Neighbours, SourceOnly, Strategy
-from dermadapt.workflows.training import train
 
-LINEAR = Neck(width=0, batch_norm=False)
-NOT_ADAPTED, ADAPTED = "not adapted", "adapted"
-_SURVEYS = 4
+_CONVNEXT, _DINO = "convnext_tiny.fb_in22k", "vit_small_patch14_dinov2.lvd142m"
+_OTHER_SHRINKAGE = 2.0
 
 
 def _backbones() -> list[Backbone]:
-    views = ["plain", "zoomed", "colour_constant"]
     return [
-        Backbone("convnext_tiny.fb_in22k", [-4, -3, -2, -1], ["centre", "max"], views),
-        Backbone("vit_small_patch14_dinov2.lvd142m", [-5, -3, -1], ["centre"], ["zoomed"]),
+        Backbone(_CONVNEXT, [-4, -3, -2, -1], ["centre", "max"]),
+        Backbone(_DINO, [-5, -3, -1], ["centre", "narrow", "token"]),
     ]
 
 
@@ -39,91 +21,45 @@ class Recipe:
     """The settings that are the same for every clinic. `docs/results.md` shows what each buys.
 
     Attributes:
-        backbones: The frozen backbones.
+        backbones: The frozen backbones. Each gets a linear head, and their outputs are averaged.
         max_per_class: The most images of a class to take from a source, which bounds the time.
         max_target: The most target images to adapt to. All are predicted.
-        folds: The number of heads that are averaged. Each holds out one fold of the source.
-        steps: Each head's steps on the source, and then again with the target.
-        batch_size: Source images in a step.
-        shrinkage: Weight decay for each thousand features.
-        label_smoothing: Near 1, logits stay small and the loss is in effect least squares.
-        balance: How far batches lean towards rare classes. Calibration undoes it.
-        neighbour_weight: The weight of the `Neighbours` strategy.
+        folds: The number of folds that give every source image a held-out score.
+        steps: The most weights to try for the neighbours, each half of the last.
+        batch_size: Images that are scored at a time.
+        shrinkage: The ridge penalty for each thousand features: one number, or one for each
+            backbone's name. A backbone that is not named gets 2.
+        balance: How far the loss leans towards rare classes. Calibration undoes it.
+        camera_weight: The fraction of the loss that is on pictures through random cameras.
+        neighbour_weight: The first weight to try on the agreement of similar target images.
     """
 
     backbones: list[Backbone] = field(default_factory=_backbones)
-    max_per_class: int | None = 2800
-    max_target: int | None = 1000
+    max_per_class: int | None = 1500
+    max_target: int | None = 3000
     folds: int = 5
-    steps: int = 200
+    steps: int = 8
     batch_size: int = 64
-    shrinkage: float = 0.5
-    label_smoothing: float = 0.8
-    balance: float = 0.5
-    neighbour_weight: float = 0.5
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """A mean of heads, with each source image's logits from the head that held it out."""
-
-    network: Network
-    logits: Floats
-    labels: Integers
-
-
-def train_candidates(
-    recipe: Recipe, encoder: Encoder, data_for: Callable[..., DomainDataModule]
-) -> dict[str, Candidate]:
-    """Train every fold on the source, and then further with the target.
-
-    Args:
-        recipe: The settings.
-        encoder: The built backbones.
-        data_for: Makes the DataModule, given the settings that differ between folds.
-    """
-    heads: dict[str, list[Candidate]] = {NOT_ADAPTED: [], ADAPTED: []}
-    with task("Training", 2 * recipe.folds * recipe.steps) as advance:
-        for fold in range(recipe.folds):
-            data = data_for(fold=fold, steps_per_epoch=max(1, recipe.steps // _SURVEYS))
-            strategies = SourceOnly(), Neighbours(recipe.neighbour_weight)
-            previous = None
-            for name, strategy in zip(heads, strategies, strict=True):
-                model = linear_adapter(recipe, encoder, strategy)
-                if previous is not None:
-                    model.predictor = previous.predictor
-                train(model, data, advance, max_steps=recipe.steps, limit_val_batches=0)
-                heads[name].append(_held_out(previous := model, data))
-    return {name: _joined(folds) for name, folds in heads.items()}
-
-
-def linear_adapter(recipe: Recipe, encoder: Encoder, strategy: Strategy) -> DomainAdapter:
-    """An untrained head on the encoder."""
-    # Standardised features' largest variance grows with their number, and these follow it.
-    decay, rate = recipe.shrinkage * encoder.width / 1000, 4 / encoder.width
-    model = DomainAdapter(
-        strategy,
-        trainable_blocks=0,
-        neck=LINEAR,
-        optimizer=partial(SGD, lr=rate, momentum=0.9, nesterov=True, weight_decay=decay),
-        schedule=cosine,
-        label_smoothing=recipe.label_smoothing,
+    shrinkage: float | dict[str, float] = field(
+        default_factory=lambda: {_CONVNEXT: 8.0, _DINO: 0.6}
     )
-    model.blueprint = replace(model.blueprint, encoder=encoder)
-    return model
+    balance: float = 0.25
+    camera_weight: float = 0.3
+    neighbour_weight: float = 3.0
 
+    def __post_init__(self) -> None:
+        check_at_least(0, balance=self.balance, neighbour_weight=self.neighbour_weight)
+        check_at_least(1, steps=self.steps)
+        check_at_least(2, folds=self.folds, max_per_class=self.max_per_class)
+        if not self.backbones:
+            raise InputError("backbones is empty. List at least one, or leave the setting out.")
+        for backbone in self.backbones:
+            check_at_least(0.001, shrinkage=self.shrinkage_of(backbone))
+        if not 0 <= self.camera_weight <= 1:
+            raise InputError(f"camera_weight must be from 0 to 1, not {self.camera_weight}.")
 
-def _held_out(model: DomainAdapter, data: DomainDataModule) -> Candidate:
-    network, part = copy.deepcopy(model.predictor.network), data.cohort.validation
-    assert part.labels is not None
-    logits = (
-        model.outputs_for(part).logits if len(part) else torch.empty(0, len(data.classes.names))
-    )
-    return Candidate(network, logits.cpu().numpy(), part.labels)
-
-
-def _joined(folds: Sequence[Candidate]) -> Candidate:
-    arrays: list[Any] = [
-        np.concatenate([getattr(f, n) for f in folds]) for n in ("logits", "labels")
-    ]
-    return Candidate(average_heads([fold.network for fold in folds]), *arrays)
+    def shrinkage_of(self, backbone: Backbone) -> float:
+        """The ridge penalty for each thousand of this backbone's features."""
+        if isinstance(self.shrinkage, dict):
+            return self.shrinkage.get(backbone.name, _OTHER_SHRINKAGE)
+        return self.shrinkage

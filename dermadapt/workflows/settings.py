@@ -46,7 +46,7 @@ class Settings:
         backbone = given.pop("backbone", None)
         if unknown := set(given) - {one.name for one in fields(cls)}:
             raise TypeError(f"adapt() has no argument {some(unknown)}")
-        stored = cls() if config is None else parse_as(cls, read_yaml(config))
+        stored = cls() if config is None else parse_as(cls, _migrated(read_yaml(config)))
         settings = replace(stored, **{name: v for name, v in given.items() if v is not None})
         if backbone is not None:
             settings.recipe = replace(settings.recipe, backbones=[Backbone(backbone)])
@@ -81,6 +81,13 @@ class Settings:
         if not isinstance(self.pretrained, bool):
             plain["pretrained"] = _located(self.pretrained)
         return f"{_USAGE}\n" + yaml.safe_dump(plain, sort_keys=False, default_flow_style=None)
+
+
+def _migrated(config: dict[str, Any]) -> dict[str, Any]:
+    """A result of format 1 records label smoothing, which least squares has no use for."""
+    if isinstance(config.get("recipe"), dict):
+        config["recipe"].pop("label_smoothing", None)
+    return config
 
 
 def _located(given: Any) -> Any:

@@ -9,6 +9,7 @@ from sklearn.preprocessing import normalize
 
 from dermadapt.data.cohort import Part, describe
 from dermadapt.data.datamodule import DomainDataModule, DomainLike, Needs, read_with_options
+from dermadapt.data.plain import plain_arguments
 from dermadapt.data.splits import first_images, shuffled_ranks
 from dermadapt.errors import InputError, check_at_least
 from dermadapt.evaluation import Floats, Integers
@@ -43,6 +44,7 @@ class _Sample:
         return _Sample(self.colours[rows], self.features[rows], self.groups[rows])
 
 
+@plain_arguments
 def shift(
     source: Any,
     targets: Any,

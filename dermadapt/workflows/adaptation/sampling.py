@@ -12,7 +12,6 @@ from dermadapt.data.features import Extractor, Features
 from dermadapt.data.pixels import Pixels
 from dermadapt.evaluation import Floats
 
-
 _COMPARED_LESIONS, _FEWEST_COMPARED, _NEAREST = 300, 50, 5
 
 
