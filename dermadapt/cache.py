@@ -44,7 +44,7 @@ def clear() -> None:
         shutil.rmtree(location())
 
 
-class Shelf:
+class CacheFolder:
     """Entries of one kind, each a file that ends in its checksum."""
 
     def __init__(self, name: str) -> None:
@@ -84,7 +84,7 @@ class Shelf:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Create the shelf for its owner alone, and explain a failure to write to it."""
+        """Create the store for its owner alone, and explain a failure to write to it."""
         try:
             self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.folder.mkdir(mode=0o700, exist_ok=True)

@@ -12,10 +12,10 @@ class DivergedError(RuntimeError):
     """A loss stopped being a finite number."""
 
 
-def some(items: Collection[object], limit: int = 5) -> str:
+def short_list(items: Collection[object], limit: int = 5) -> str:
     """Name the first few items and count the rest.
 
-    >>> some("abcd", limit=2)
+    >>> short_list("abcd", limit=2)
     'a, b and 2 more'
     """
     shown = ", ".join(str(item) for item in islice(items, limit))

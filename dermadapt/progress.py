@@ -34,7 +34,7 @@ def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
             advance(1)
 
 
-def say(*lines: str) -> None:
+def log_info(*lines: str) -> None:
     """Tell the user something, through Lightning's logger so that one setting silences both."""
     for line in lines:
         logging.getLogger(LOGGER).info(printable(line))

@@ -12,15 +12,15 @@ import yaml
 from helpers import ROOT, SHARED, needs_shared, table_of
 
 from dermadapt import InputError, benchmark
-from dermadapt.data.study import published
 from dermadapt.model import adapter
+from dermadapt.reading.study import published
 from dermadapt.reports import tables
+from dermadapt.workflows.benchmark import executors, identity
+from dermadapt.workflows.benchmark.config import GridConfig
+from dermadapt.workflows.benchmark.plan import make_plan
+from dermadapt.workflows.benchmark.results import read_results
+from dermadapt.workflows.benchmark.runs import Workbench
 from dermadapt.workflows.configs import read_yaml
-from dermadapt.workflows.grid import executors, identity
-from dermadapt.workflows.grid.config import GridConfig
-from dermadapt.workflows.grid.plan import make_plan
-from dermadapt.workflows.grid.results import read_results
-from dermadapt.workflows.grid.runs import Workbench
 
 MINE = """
 import os
@@ -167,7 +167,7 @@ def test_a_killed_benchmark_goes_on_to_the_results_of_an_unbroken_one(grid, monk
     grid |= {"targets": ["A.csv"], "seeds": [0, 1], "executor": {"workers": 2}}
     monkeypatch.setattr(executors, "usable_cores", lambda: 2)
     code = (
-        "from dermadapt.workflows.grid import executors; executors.usable_cores = lambda: 2;"
+        "from dermadapt.workflows.benchmark import executors; executors.usable_cores = lambda: 2;"
         "from dermadapt import benchmark; benchmark('grid.yaml', 'out')"
     )
     written(grid)

@@ -12,7 +12,7 @@ from helpers import ROOT, TINY_FLAGS, fitted, table_of, tiny_data, tiny_model
 
 from dermadapt import DomainAdapter, InputError, benchmark
 from dermadapt.strategies import DANN
-from dermadapt.workflows.grid.results import Run, result_rows
+from dermadapt.workflows.benchmark.results import Run, result_rows
 
 FIXTURES = ROOT / "tests/fixtures"
 

@@ -10,8 +10,8 @@ from helpers import ROOT, TINY_FLAGS, python, quiet_trainer, table_of, tiny_data
 
 from dermadapt import demo
 from dermadapt.workflows import export as exporting
+from dermadapt.workflows.benchmark.config import GridConfig
 from dermadapt.workflows.configs import parse_as, read_yaml
-from dermadapt.workflows.grid.config import GridConfig
 
 
 def test_help_loads_nothing_heavy():

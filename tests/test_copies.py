@@ -8,6 +8,7 @@ from PIL import Image, ImageEnhance
 
 from dermadapt.data import copies
 from dermadapt.data.synthetic import write_clinics
+from dermadapt.reading.perceptual_hash import perceptual_hash
 
 CHANGES = {
     "recompressed": lambda image: image,
@@ -26,10 +27,10 @@ def check_copies_are_found(originals, change):
     table = pd.DataFrame({"image": originals, "label": np.resize(["mel", "nv"], len(names))})
     copied, half = table.assign(image=names), len(names) // 2
 
-    cohort = tiny_data(pd.concat([table, copied])).cohort
-    assert cohort.summary[0]["lesions"] == len(names)
-    assert set(cohort.train.index % len(names)).isdisjoint(cohort.validation.index % len(names))
-    scored = tiny_data(table[:half], copied).cohort.test.labels >= 0
+    splits = tiny_data(pd.concat([table, copied])).splits
+    assert splits.summary[0]["lesions"] == len(names)
+    assert set(splits.train.index % len(names)).isdisjoint(splits.validation.index % len(names))
+    scored = tiny_data(table[:half], copied).splits.test.labels >= 0
     assert list(scored) == [False] * half + [True] * half
 
 
@@ -48,14 +49,14 @@ def test_copies_of_real_photographs(change):
 
 
 def test_generated_lesions_and_blank_pictures_are_all_distinct(tmp_path):
-    cohort = tiny_data(*write_clinics(tmp_path, count=150, side=48)).cohort
-    assert [domain["lesions"] for domain in cohort.summary] == [150, 150]
-    assert (cohort.test.labels >= 0).all()
+    splits = tiny_data(*write_clinics(tmp_path, count=150, side=48)).splits
+    assert [domain["lesions"] for domain in splits.summary] == [150, 150]
+    assert (splits.test.labels >= 0).all()
     names = [f"blank{number}.png" for number in range(6)]
     for number, name in enumerate(names):
         Image.new("RGB", (40, 40), (40 * number, 90, 90)).save(name)
     blank = pd.DataFrame({"image": names, "label": ["mel", "nv"] * 3})
-    assert tiny_data(blank).cohort.summary[0]["lesions"] == 6
+    assert tiny_data(blank).splits.summary[0]["lesions"] == 6
 
 
 @pytest.mark.parametrize(("detail", "size"), [((4, 4), 4), ((4, 4), 96), ((8, 8), 8), ((1, 2), 64)])
@@ -64,14 +65,14 @@ def test_pictures_with_little_detail_do_not_match_by_chance(detail, size):
     for number, name in enumerate(names):
         noise(number, detail).resize((size, size)).save(name)
     table = pd.DataFrame({"image": names, "label": ["mel", "nv"] * 50})
-    assert tiny_data(table).cohort.summary[0]["lesions"] == 100
+    assert tiny_data(table).splits.summary[0]["lesions"] == 100
 
 
 def test_the_search_finds_copies_among_many_and_is_made_once(monkeypatch):
     rng = np.random.default_rng(0)
     originals = rng.normal(128, 20, (500, 64, 64)).astype(np.float32)
     changed = np.rot90(originals, axes=(1, 2)) + rng.normal(0, 4, originals.shape)
-    first, second = ([copies.perceptual_hash(x) for x in each] for each in (originals, changed))
+    first, second = ([perceptual_hash(x) for x in each] for each in (originals, changed))
     for numbers in (copies.find_copies(first + second), copies.find_copies(first, among=second)):
         assert [numbers[text] for text in first] == [numbers[text] for text in second]
         assert len(set(numbers.values())) == 500

@@ -13,8 +13,8 @@ from helpers import noise, python
 from PIL import Image, ImageCms, ImageOps
 
 from dermadapt import InputError
-from dermadapt.data import colours
 from dermadapt.data.pixels import Pixels
+from dermadapt.reading import colours
 
 COLOUR = (200, 100, 50)
 PICTURE = np.asarray(noise(0, (16, 16)))

@@ -5,8 +5,8 @@ import pytest
 from helpers import SHARED, needs_shared, table_of, write_images
 
 from dermadapt import InputError, domains, shift
-from dermadapt.data.domain import read_domain
-from dermadapt.data.study import is_study_domain
+from dermadapt.reading.domain import read_domain
+from dermadapt.reading.study import is_study_domain
 from dermadapt.reports.shift import FLOOR
 
 METADATA = SHARED / "data/metadata"

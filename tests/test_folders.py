@@ -8,7 +8,7 @@ from helpers import noise, tiny_data, write_images
 from PIL import Image
 
 from dermadapt import InputError
-from dermadapt.data.domain import read_domain
+from dermadapt.reading.domain import read_domain
 
 NAMES = [f"IMG_{number}.jpg" for number in range(4)]
 
@@ -61,7 +61,7 @@ def test_folders_named_for_patients_and_lesions_give_ids():
 def test_numbered_folders_of_a_target_are_labels_only_if_all_are(folders, label_map, labels):
     write_images("source", ["0/a.png", "0/b.png", "1/c.png", "1/d.png"], seed=1)
     write_images("target", [f"{folder}/a.png" for folder in folders])
-    assert list(tiny_data("source", "target", label_map=label_map).cohort.test.labels) == labels
+    assert list(tiny_data("source", "target", label_map=label_map).splits.test.labels) == labels
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_numbered_folders_of_a_target_are_labels_only_if_all_are(folders, label_
 )
 def test_a_targets_folders_are_labels_only_where_they_are_diagnoses(folders, labels, clinics):
     write_images("target", [f"{folder}/a.png" for folder in folders])
-    assert list(tiny_data(clinics[0], "target").cohort.test.labels) == labels
+    assert list(tiny_data(clinics[0], "target").splits.test.labels) == labels
 
 
 def test_whatever_opens_is_read_and_the_rest_is_counted():

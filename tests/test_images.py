@@ -13,12 +13,12 @@ from PIL import Image, ImageCms
 
 from dermadapt import InputError, cache
 from dermadapt.data import pixels
-from dermadapt.data.domain import read_domain
-from dermadapt.data.pixels import Pixels
+from dermadapt.data.pixels import Pixels, scan_domain
+from dermadapt.reading.domain import read_domain
 
 
 def shown(path, side=16):
-    return Pixels(side)[read_domain(path).scan(side).key[0]]
+    return Pixels(side)[scan_domain(read_domain(path), side).key[0]]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_bad_files_are_counted_and_named_in_one_error():
     with pytest.raises(InputError, match=r"3 images.*gone.*missing.*cut.*truncated.*empty"):
         read_domain("t.csv")
     with pytest.raises(InputError, match="2 images"):
-        read_domain(".").scan(16)
+        scan_domain(read_domain("."), 16)
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -109,7 +109,7 @@ def test_an_image_is_decoded_once_until_it_is_replaced(empty_cache, monkeypatch)
 def test_a_damaged_entry_is_made_again(damage, empty_cache):
     noise(0).save("a.png")
     expected = shown("a.png")
-    (entry,) = Pixels(16).shelf.folder.iterdir()
+    (entry,) = Pixels(16).store.folder.iterdir()
     entry.write_bytes(damage(entry.read_bytes()))
     assert np.array_equal(shown("a.png"), expected)
 

@@ -12,9 +12,9 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, rand
 from torchvision.datasets import ImageFolder
 
 from dermadapt import InputError, adapt, classify
-from dermadapt.data.domain import read_domain
 from dermadapt.model.checkpoint import KEY
-from dermadapt.workflows.settings import Settings
+from dermadapt.reading.domain import read_domain
+from dermadapt.workflows.adapt.settings import Settings
 
 WORDINGS = {
     "melanoma": """Melanoma in situ | melanoma (less than 0.76 mm) | melanoma (0.76 to 1.5 mm)
@@ -58,7 +58,7 @@ def classes_of(labels, **settings):
 
 
 def notes(data):
-    return " ".join(note for domain in data.cohort.summary for note in domain["notes"])
+    return " ".join(note for domain in data.splits.summary for note in domain["notes"])
 
 
 @pytest.mark.parametrize("right", WORDINGS)
@@ -82,7 +82,7 @@ def test_case_padding_and_separators_do_not_change_a_class(seed):
 
 def test_the_summary_names_what_was_merged_and_what_was_unsure():
     data = tiny_data(labelled(["MM", "SSM", "SSM", "Blue naevus", "NV", "melanoma?"]))
-    assert data.cohort.summary[0]["classes"] == {"melanoma": 3, "nevus": 2}
+    assert data.splits.summary[0]["classes"] == {"melanoma": 3, "nevus": 2}
     assert "Read as melanoma: mm 1, ssm 2." in notes(data)
     assert "among them melanoma? 1" in notes(data)
 

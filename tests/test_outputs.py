@@ -106,7 +106,7 @@ def test_clearing_a_linked_cache_keeps_the_link_and_the_users_files(empty_cache,
     write_images("disk", ["pictures/a.png"])
     empty_cache.mkdir()
     cache.location().symlink_to(Path("disk").absolute())
-    cache.Shelf("pixels")["a" * 64] = b"entry"
+    cache.CacheFolder("pixels")["a" * 64] = b"entry"
     assert command("cache", "--clear")[0] == 0
     assert cache.location().is_symlink() and list(contents("disk")) == ["disk/pictures/a.png"]
 

@@ -12,9 +12,8 @@ from dermadapt import DomainAdapter, InputError
 from dermadapt.model.backbones import Backbone
 from dermadapt.model.cuts import cut
 from dermadapt.model.encoder import Prefix
-from dermadapt.model.network import average_heads
 from dermadapt.model.speed import ConvolvedLinear, fold_batch_norm
-from dermadapt.strategies import MCC, Neck
+from dermadapt.strategies import MCC
 
 
 @pytest.mark.parametrize("blocks", [1, 3])
@@ -76,17 +75,9 @@ def test_cached_and_direct_predictions_agree_for_backbones_side_by_side(clinics)
         model.predictor.prefix.state_dict(), untrained.predictor.prefix.state_dict()
     )
     model.trainer.save_checkpoint("model.ckpt")
-    pixels = torch.stack([torch.tensor(data.pixels[key]) for key in data.cohort.predict.keys])
+    pixels = torch.stack([torch.tensor(data.pixels[key]) for key in data.splits.predict.keys])
     direct = DomainAdapter.load_from_checkpoint("model.ckpt")(pixels.permute(0, 3, 1, 2))
-    torch.testing.assert_close(direct, model.outputs_for(data.cohort.predict).logits)
-
-
-def test_averaged_heads_give_the_mean_logits(clinics):
-    settings = {"backbone": nn.Identity(), "trainable_blocks": 0, "neck": Neck(0, batch_norm=False)}
-    models = [fitted(tiny_model(**settings), tiny_data(clinics[0], fold=fold)) for fold in (0, 1)]
-    networks, features = [model.predictor.network for model in models], torch.randn(5, 3)
-    expected = (networks[0](features)[1] + networks[1](features)[1]) / 2
-    torch.testing.assert_close(average_heads(networks)(features)[1], expected)
+    torch.testing.assert_close(direct, model.outputs_for(data.splits.predict).logits)
 
 
 @pytest.mark.parametrize(

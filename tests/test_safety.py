@@ -15,14 +15,14 @@ from sklearn.metrics import roc_auc_score
 
 from dermadapt import adapt, classify
 from dermadapt.data.cameras import random_camera
-from dermadapt.data.cancers import is_cancer
 from dermadapt.data.synthetic import draw_lesion, photograph, write_clinics
 from dermadapt.evaluation.criteria import expected_auroc
 from dermadapt.model.screen import WARNINGS, Screen, sharpness, warning_numbers
-from dermadapt.workflows.adaptation.decision import choose_threshold
-from dermadapt.workflows.adaptation.heads import RidgeHeads
-from dermadapt.workflows.adaptation.neighbours import expected_change
-from dermadapt.workflows.adaptation.sampling import limit_classes
+from dermadapt.reading.cancers import is_cancer
+from dermadapt.workflows.adapt.decision import choose_threshold
+from dermadapt.workflows.adapt.heads import RidgeHeads
+from dermadapt.workflows.adapt.neighbours import expected_change
+from dermadapt.workflows.adapt.sampling import limit_classes
 
 
 def with_recipe(**changes):
@@ -217,7 +217,7 @@ def test_a_class_is_limited_to_the_images_that_its_camera_does_not_give_away():
     assert (read["classes"]["nevus"], read["used"]) == (80, {"melanoma": 40, "nevus": 45})
     assert "melanoma 40, nevus 45" in Path("out/report.html").read_text()
     data = tiny_data(source, validation_share=0)
-    kept = limit_classes(data.cohort.train, data.pixels, 45)
+    kept = limit_classes(data.splits.train, data.pixels, 45)
     assert (kept.index >= len(own)).sum() < 15, "a draw at random would keep 22 blue ones"
 
 

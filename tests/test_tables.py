@@ -13,10 +13,10 @@ from helpers import SHARED, needs_shared, write_images
 from openpyxl import Workbook
 
 from dermadapt import DomainDataModule, InputError
-from dermadapt.data import tables
-from dermadapt.data.columns import Columns, interpret, open_table
-from dermadapt.data.domain import read_domain
 from dermadapt.files import write_table
+from dermadapt.reading import tables
+from dermadapt.reading.columns import Columns, interpret, open_table
+from dermadapt.reading.domain import read_domain
 
 METADATA = SHARED / "data/metadata"
 SPELLINGS = {

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import dermadapt
 from dermadapt import cache as store
 from dermadapt.cli.terminal import show, show_table
-from dermadapt.errors import InputError, counted, some
+from dermadapt.errors import InputError, counted, short_list
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -91,7 +91,7 @@ def _show_flagged(predictions: "pd.DataFrame") -> None:
     flagged, warnings = predictions["flagged"], Counter(filter(None, predictions["warning"]))
     show(f"Flagged for a person to look at: {flagged.sum():,} of {len(flagged):,} images.")
     if warnings:
-        reasons = some([f"{reason} {count:,}" for reason, count in warnings.items()])
+        reasons = short_list([f"{reason} {count:,}" for reason, count in warnings.items()])
         show(f"Of those, the model cannot judge {warnings.total():,}: {reasons}.")
 
 

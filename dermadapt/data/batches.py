@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dermadapt.data.augment import Augmenter, centre_crop
-from dermadapt.data.cohort import Part
 from dermadapt.data.features import Features
+from dermadapt.data.grouping import Rows
 from dermadapt.data.pixels import Pixels
-from dermadapt.data.splits import Rows
+from dermadapt.data.splits import ImageSet
 
 
 class Samples(NamedTuple):
@@ -90,7 +90,7 @@ class FeatureInputs:
         return torch.stack([self.features.get(keys, repeat(v)) for v in self.features.views], 1)
 
 
-def draw_chances(source: Part, balance: float) -> NDArray[np.float64]:
+def draw_chances(source: ImageSet, balance: float) -> NDArray[np.float64]:
     """How often each image is drawn: equal shares for the sources, and more for rare classes."""
     assert source.labels is not None
     chances = np.zeros(len(source))
@@ -106,8 +106,8 @@ class TrainingBatches(torch.utils.data.Dataset[Batch]):
     """Pairs class-balanced source images with uniformly drawn target images."""
 
     inputs: Inputs
-    source: Part
-    target: Part | None
+    source: ImageSet
+    target: ImageSet | None
     batch_size: int
     balance: float
     second_view: bool
@@ -139,7 +139,9 @@ class TrainingBatches(torch.utils.data.Dataset[Batch]):
             drawn[turns == turn] = rows[bounds[:-1].searchsorted(draws[turns == turn])]
         return drawn
 
-    def _samples(self, part: Part, rows: Rows, rng: np.random.Generator, twice: bool) -> Samples:
+    def _samples(
+        self, part: ImageSet, rows: Rows, rng: np.random.Generator, twice: bool
+    ) -> Samples:
         keys, seeds = [part.keys[row] for row in rows], rng.integers(2**31, size=len(rows))
         second_view = self.inputs.varied(keys, seeds, again=True) if twice else None
         return _gather(part, rows, self.inputs.varied(keys, seeds))._replace(
@@ -152,7 +154,7 @@ class ScoringBatches(torch.utils.data.Dataset[Samples]):
     """One rank's share of a part, in order."""
 
     inputs: Inputs
-    part: Part
+    part: ImageSet
     batch_size: int
     rank: int = 0
     world_size: int = 1
@@ -168,7 +170,7 @@ class ScoringBatches(torch.utils.data.Dataset[Samples]):
         return _gather(self.part, rows, self.inputs.fixed([self.part.keys[row] for row in rows]))
 
 
-def _gather(part: Part, rows: Rows, images: Tensor) -> Samples:
+def _gather(part: ImageSet, rows: Rows, images: Tensor) -> Samples:
     labels = None if part.labels is None else torch.from_numpy(part.labels[rows])
     index = part.index if part.anonymous_index is None else part.anonymous_index
     domain = torch.from_numpy(part.domain[rows])

@@ -25,24 +25,25 @@ from dermadapt.data.batches import (
     TrainingBatches,
     draw_chances,
 )
-from dermadapt.data.cohort import Cohort, Part, Split, build_cohort, source_marks
-from dermadapt.data.columns import Columns
-from dermadapt.data.diagnoses import class_name
-from dermadapt.data.domain import Domain, ImageFolders, read_domains
 from dermadapt.data.features import Extractor, Features
-from dermadapt.data.label_map import (
+from dermadapt.data.loader import Loader
+from dermadapt.data.pixels import Pixels
+from dermadapt.data.splits import ImageSet, Splits, SplitSettings, make_splits, source_marks
+from dermadapt.errors import InputError, check_at_least, short_list
+from dermadapt.plain import plain_arguments
+from dermadapt.reading.columns import Columns
+from dermadapt.reading.diagnoses import class_name
+from dermadapt.reading.domain import Domain, ImageFolders, read_domains
+from dermadapt.reading.label_map import (
     LabelMap,
     check_label_map,
     parse_label_map,
     relabel,
     without_numbered_folders,
 )
-from dermadapt.data.labels import Classes, find_classes
-from dermadapt.data.loader import Loader
-from dermadapt.data.pixels import Pixels, usable_cores
-from dermadapt.data.plain import plain_arguments
-from dermadapt.data.vocabulary import spelling
-from dermadapt.errors import InputError, check_at_least, some
+from dermadapt.reading.labels import Classes, find_classes
+from dermadapt.reading.vocabulary import spelling
+from dermadapt.threads import usable_cores
 
 DomainLike: TypeAlias = str | Path | pd.DataFrame | Dataset | Domain  # type: ignore[type-arg]
 
@@ -142,7 +143,9 @@ class DomainDataModule(LightningDataModule):
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         self.batch_size, self.steps_per_epoch = batch_size, steps_per_epoch
         self.augment, self.balance, self.num_workers = augment, balance, num_workers
-        self.split = Split(self.seed, validation_share, fold, folds, max_per_class, max_target)
+        self.split = SplitSettings(
+            self.seed, validation_share, fold, folds, max_per_class, max_target
+        )
         self.needs = Needs()
         self.extractor: Extractor | None = None
         self._source, self._target, self._image_size = source, target, image_size
@@ -206,8 +209,8 @@ class DomainDataModule(LightningDataModule):
         if trained not in (None, found):
             assert trained is not None
             raise InputError(
-                f"The model was trained for the classes {some(trained.names, 12)} (positive: "
-                f"{trained.positive}), but the data has {some(found.names, 12)} (positive: "
+                f"The model was trained for the classes {short_list(trained.names, 12)} (positive: "
+                f"{trained.positive}), but the data has {short_list(found.names, 12)} (positive: "
                 f"{found.positive}). Use the data it was trained on, or train a new model."
             )
         return found
@@ -223,10 +226,10 @@ class DomainDataModule(LightningDataModule):
         return Pixels(self.image_size if self.needs.frozen else stored_side(self.image_size))
 
     @cached_property
-    def cohort(self) -> Cohort:
+    def splits(self) -> Splits:
         """Every image's role. The first use decodes the images that the cache lacks."""
         side, seen = self.pixels.side, self.needs.trained_on
-        return build_cohort(self.sources, self.target, self.classes, side, self.split, seen)
+        return make_splits(self.sources, self.target, self.classes, side, self.split, seen)
 
     def source_marks(self) -> frozenset[str]:
         """What lets a stored model recognise the source's pictures."""
@@ -245,14 +248,14 @@ class DomainDataModule(LightningDataModule):
                 "Leave out augment, and choose the model's views instead."
             )
         if needs != self.needs:
-            before = self._cohort_inputs() if "cohort" in vars(self) else None
+            before = self._splits_inputs() if "splits" in vars(self) else None
             self.needs, self.extractor = needs, None
             for name in ("classes", "sources", "target"):
                 vars(self).pop(name, None)
-            if before and before != self._cohort_inputs():
-                del self.cohort
+            if before and before != self._splits_inputs():
+                del self.splits
 
-    def _cohort_inputs(self) -> tuple[object, ...]:
+    def _splits_inputs(self) -> tuple[object, ...]:
         return self.pixels.side, self.classes, self.needs.trained_on | self.source_marks()
 
     def setup(self, stage: str | None = None) -> None:
@@ -264,7 +267,7 @@ class DomainDataModule(LightningDataModule):
 
     def train_dataloader(self) -> Loader[Batch]:
         """Endless pairs of source and target samples, an epoch at a time."""
-        source, target = self.cohort.train, self.cohort.unlabelled if self.needs.target else None
+        source, target = self.splits.train, self.splits.unlabelled if self.needs.target else None
         if target is not None and not len(target):
             raise InputError(
                 "There are no target images to adapt to. Give some that are not in the source "
@@ -284,11 +287,11 @@ class DomainDataModule(LightningDataModule):
         )
         return Loader(batches, self.steps_per_epoch, self._batches_done, *self._worker_settings())
 
-    def validation_parts(self) -> dict[str, Part]:
+    def validation_parts(self) -> dict[str, ImageSet]:
         """The held-out source, and unlabelled target images for criteria that need no labels."""
-        parts = {"source": self.cohort.validation}
+        parts = {"source": self.splits.validation}
         if self.needs.target:
-            parts["target"] = self.cohort.unlabelled.sample(_MAX_WATCHED)
+            parts["target"] = self.splits.unlabelled.sample(_MAX_WATCHED)
         return {name: part for name, part in parts.items() if len(part)}
 
     def val_dataloader(self) -> list[Loader[Samples]]:
@@ -297,13 +300,13 @@ class DomainDataModule(LightningDataModule):
 
     def test_dataloader(self) -> Loader[Samples]:
         """The target with its labels, which are -1 for images that must not be scored."""
-        return self.scoring_loader(self.cohort.test)
+        return self.scoring_loader(self.splits.test)
 
     def predict_dataloader(self) -> Loader[Samples]:
         """The whole target, in the input's order."""
-        return self.scoring_loader(self.cohort.predict)
+        return self.scoring_loader(self.splits.predict)
 
-    def scoring_loader(self, part: Part) -> Loader[Samples]:
+    def scoring_loader(self, part: ImageSet) -> Loader[Samples]:
         """This rank's share of some images, without augmentation."""
         batches = ScoringBatches(self.inputs_for([part]), part, 2 * self.batch_size)
         if self.trainer:
@@ -313,12 +316,12 @@ class DomainDataModule(LightningDataModule):
 
     def weighted_source(self) -> Iterator[tuple[Tensor, Tensor]]:
         """A frozen prefix's outputs for all training images, with how often each is drawn."""
-        part = self.cohort.train
+        part = self.splits.train
         inputs, chances = self.inputs_for([part]), draw_chances(part, self.balance)
         for rows in np.array_split(np.arange(len(part)), 1 + len(part) // 64):
             yield inputs.varied(part.take(rows).keys, rows), torch.from_numpy(chances[rows]).float()
 
-    def inputs_for(self, parts: list[Part], augmented: bool = False) -> Inputs:
+    def inputs_for(self, parts: list[ImageSet], augmented: bool = False) -> Inputs:
         """The network's inputs for these images. Frozen features not yet cached are computed."""
         if self.extractor is None:
             augmenter = Augmenter(self.augment, self.image_size) if augmented else None

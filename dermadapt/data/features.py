@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dermadapt.cache import Shelf
+from dermadapt.cache import CacheFolder
 from dermadapt.data.pixels import Pixels
 from dermadapt.progress import task
 
@@ -42,7 +42,9 @@ class Features:
 
     def __init__(self, pixels: Pixels, extractor: Extractor) -> None:
         self.pixels, self.views, self.memory = pixels, extractor.views, extractor.memory
-        self.shelf = Shelf(f"features-{pixels.shelf.folder.name}-{extractor.fingerprint[:32]}")
+        self.store = CacheFolder(
+            f"features-{pixels.store.folder.name}-{extractor.fingerprint[:32]}"
+        )
 
     def get(self, keys: Iterable[str], views: Iterable[str]) -> Tensor:
         """One view of each image, shape (n, width)."""
@@ -53,7 +55,7 @@ class Features:
         """Compute the entries that are missing."""
         if not (missing := self._missing(sorted(set(keys)))):
             return
-        with self.shelf.exclusive():
+        with self.store.exclusive():
             missing = self._missing(missing)
             with task("Computing features", len(missing)) as advance:
                 for start in range(0, len(missing), _BATCH):
@@ -62,7 +64,7 @@ class Features:
 
     def _entry(self, name: str) -> NDArray[np.float32]:
         known = self.memory.get(name)
-        return self._remember(name, self.shelf[name]) if known is None else known
+        return self._remember(name, self.store[name]) if known is None else known
 
     def _remember(self, name: str, stored: memoryview) -> NDArray[np.float32]:
         entry = np.frombuffer(stored, np.float32)
@@ -73,7 +75,7 @@ class Features:
     def _has(self, name: str) -> bool:
         if name in self.memory:
             return True
-        if (stored := self.shelf.get(name)) is not None:
+        if (stored := self.store.get(name)) is not None:
             self._remember(name, stored)
         return stored is not None
 
@@ -86,4 +88,4 @@ class Features:
                 images = torch.from_numpy(np.stack([self.pixels[key] for key in todo]))
                 outputs = compute(images.permute(0, 3, 1, 2), view).float().cpu().numpy()
                 for key, output in zip(todo, outputs, strict=True):
-                    self.shelf[f"{key}-{view}"] = output.tobytes()
+                    self.store[f"{key}-{view}"] = output.tobytes()

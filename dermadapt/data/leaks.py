@@ -10,8 +10,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dermadapt.data.copies import find_copies
-from dermadapt.data.splits import Rows, group_images
-from dermadapt.data.vocabulary import KNOWN
+from dermadapt.data.grouping import Rows, group_images
+from dermadapt.reading.vocabulary import KNOWN
 
 _ARCHIVES = tuple(prefix.lower() for prefix in KNOWN["archive_lesion_prefixes"])
 # Roboflow names each augmented copy of NAME.jpg so, and adds the ending again at each export.

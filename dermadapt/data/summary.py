@@ -4,9 +4,9 @@ from typing import Any
 
 import pandas as pd
 
-from dermadapt.data.domain import Domain
-from dermadapt.data.labels import Classes
-from dermadapt.errors import counted, some
+from dermadapt.errors import counted, short_list
+from dermadapt.reading.domain import Domain
+from dermadapt.reading.labels import Classes
 
 
 def summarise_source(
@@ -16,7 +16,7 @@ def summarise_source(
     summary = _summarise(domain, "source", read, used, classes)
     if len(used) < len(read):
         limited = len(used) < (~read["two_labels"]).sum()
-        counts = some([f"{name} {n:,}" for name, n in summary["used"].items()], 20)
+        counts = short_list([f"{name} {n:,}" for name, n in summary["used"].items()], 20)
         summary["notes"].append(
             f"{len(used):,} of {counted(len(read), 'image')} used"
             f"{', as max_per_class allows' if limited else ''}: {counts or 'none'}."
@@ -32,7 +32,7 @@ def summarise_target(
     if in_source := list(read["image"][read["in_source"]]):
         summary["notes"].append(
             f"{counted(len(in_source), 'image')} also in the source (the same picture, lesion or "
-            f"patient), predicted but left out of scores: {some(in_source)}."
+            f"patient), predicted but left out of scores: {short_list(in_source)}."
         )
     if len(used) == limit and len(used) < len(read):
         summary["notes"].append(
@@ -55,12 +55,12 @@ def _summarise(
         if sets := _names_by(column, rows[rows[column].duplicated(keep=False)]):
             notes.append(
                 f"{counted(len(sets), 'picture')} {how}, each kept on one side of every split: "
-                f"{some(sets, 10)}."
+                f"{short_list(sets, 10)}."
             )
     if sets := _names_by("picture", read[read["two_labels"]]):
         notes.append(
             f"{counted(len(sets), 'picture')} with labels that disagree, left out of {purpose}: "
-            f"{some(sets, 10)}."
+            f"{short_list(sets, 10)}."
         )
     return {
         "name": domain.name,
@@ -78,7 +78,7 @@ def _names_by(column: str, rows: pd.DataFrame) -> list[str]:
     names: dict[object, list[str]] = {}
     for picture, name in zip(rows[column], rows["image"], strict=True):
         names.setdefault(picture, []).append(name)
-    return [f"({some(each, 3)})" for each in names.values()]
+    return [f"({short_list(each, 3)})" for each in names.values()]
 
 
 def _count_classes(rows: pd.DataFrame, classes: Classes) -> dict[str, int]:

@@ -14,9 +14,8 @@ from torch.nn import functional as F
 from torch.optim import Optimizer
 
 from dermadapt.data.batches import Batch
-from dermadapt.data.cohort import describe
 from dermadapt.data.datamodule import DomainDataModule, Needs
-from dermadapt.data.plain import plain_arguments
+from dermadapt.data.splits import describe
 from dermadapt.errors import InputError, check_at_least
 from dermadapt.files import StrPath
 from dermadapt.model import checkpoint as checkpoints
@@ -30,6 +29,7 @@ from dermadapt.model.schedules import Timeline, check_length_is_stated, inverse_
 from dermadapt.model.scoring import Scoring
 from dermadapt.model.speed import has_bfloat16_units
 from dermadapt.model.support import LossWatch, RunSupport, seed_device, share_buffers
+from dermadapt.plain import plain_arguments
 from dermadapt.strategies import Context, Neck, Outputs, Phase, Strategy, Survey
 from dermadapt.strategies.combination import Combination
 
@@ -124,7 +124,7 @@ class DomainAdapter(Scoring):
             return
         data, self._settings = self.data, {}
         self._tell_data()
-        self._say(describe(data.cohort.summary))
+        self._log_info(describe(data.splits.summary))
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(data.seed)
             if not self.is_built:
@@ -241,7 +241,9 @@ class DomainAdapter(Scoring):
             self.device, self.trainer.precision
         )
         if self.predictor.network.trains_in_bfloat16:
-            self._say(["The backbone trains in bfloat16. For float32, set cpu_bfloat16 to false."])
+            self._log_info(
+                ["The backbone trains in bfloat16. For float32, set cpu_bfloat16 to false."]
+            )
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         seed_device(self.device, batch.seed)
@@ -253,8 +255,8 @@ class DomainAdapter(Scoring):
         if starts_phase or starts_epoch:
             share_buffers(self)
             survey = Survey(
-                cache(lambda: self.outputs_for(self.data.cohort.unlabelled)),
-                cache(lambda: self.outputs_for(self.data.cohort.validation)),
+                cache(lambda: self.outputs_for(self.data.splits.unlabelled)),
+                cache(lambda: self.outputs_for(self.data.splits.validation)),
             )
             for strategy in self.strategies.each():
                 if starts_phase:

@@ -9,7 +9,7 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from dermadapt.errors import InputError, some
+from dermadapt.errors import InputError, short_list
 from dermadapt.files import StrPath
 from dermadapt.model.views import check_views
 from dermadapt.model.weights import create_from_file, create_from_hub, weights_file
@@ -53,7 +53,9 @@ class Backbone:
         check_views(self.joined_views)
         known = [*POOLS, TOKEN]
         if not self.pools or not set(self.pools) <= set(known):
-            raise InputError(f"pools must be some of {some(known)}, not [{some(self.pools)}].")
+            raise InputError(
+                f"pools must be some of {short_list(known)}, not [{short_list(self.pools)}]."
+            )
 
 
 def create_timm(name: str, pretrained: bool | StrPath, image_size: int) -> nn.Module:
@@ -63,7 +65,7 @@ def create_timm(name: str, pretrained: bool | StrPath, image_size: int) -> nn.Mo
         config = timm.get_pretrained_cfg(name, allow_unregistered=False)
     except RuntimeError as error:
         close = difflib.get_close_matches(name, timm.list_pretrained(), 3)
-        hint = f"Did you mean {some(close)}?" if close else "See timm.list_pretrained()."
+        hint = f"Did you mean {short_list(close)}?" if close else "See timm.list_pretrained()."
         raise InputError(f"timm has no backbone {name!r}. {hint}") from error
     if config is not None and config.fixed_input_size:
         options["img_size"] = image_size

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from dermadapt.data.labels import Classes
 from dermadapt.errors import InputError, check_at_least
 from dermadapt.model.backbones import Backbone
 from dermadapt.model.encoder import Encoder, build_encoder, described
 from dermadapt.model.predictor import Predictor
 from dermadapt.model.views import check_views
+from dermadapt.reading.labels import Classes
 from dermadapt.strategies import Neck
 
 DEFAULT_BACKBONE = "resnet50.tv_in1k"

@@ -10,8 +10,6 @@ import lightning
 import torch
 from torch import nn
 
-from dermadapt.data.labels import Classes
-from dermadapt.data.plain import plain
 from dermadapt.errors import InputError
 from dermadapt.files import StrPath, existing, replacing
 from dermadapt.model.backbones import Backbone
@@ -20,6 +18,8 @@ from dermadapt.model.predictor import Predictor
 from dermadapt.model.screen import Screen
 from dermadapt.model.speed import BlankWeights
 from dermadapt.model.views import check_views
+from dermadapt.plain import plain
+from dermadapt.reading.labels import Classes
 from dermadapt.strategies import Neck
 
 FORMAT = 2

@@ -9,8 +9,8 @@ from torch import nn
 from torch.optim import SGD, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from dermadapt.data.plain import plain
 from dermadapt.model.schedules import Timeline
+from dermadapt.plain import plain
 
 OptimizerFactory = Callable[[Iterable[Any]], Optimizer]
 
@@ -48,7 +48,7 @@ class Optimization:
 
 
 def _split_groups(optimizer: Optimizer, backbone: set[nn.Parameter]) -> None:
-    """Part the backbone from the fresh layers again, where the optimiser has regrouped them."""
+    """ImageSet the backbone from the fresh layers again, where the optimiser has regrouped them."""
     for group in list(optimizer.param_groups):
         slow = [p for p in group["params"] if p in backbone]
         if 0 < len(slow) < len(group["params"]):

@@ -10,8 +10,8 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 
 from dermadapt.data.batches import PixelInputs, Samples
-from dermadapt.data.cohort import Part
 from dermadapt.data.datamodule import DomainDataModule
+from dermadapt.data.splits import ImageSet
 from dermadapt.errors import DivergedError
 from dermadapt.model.encoder import evaluating
 from dermadapt.model.predictor import Predictor
@@ -57,7 +57,7 @@ def outputs_of(
     return collector.gather(trainer)
 
 
-def warnings_of(predictor: Predictor, data: DomainDataModule, part: Part) -> Tensor:
+def warnings_of(predictor: Predictor, data: DomainDataModule, part: ImageSet) -> Tensor:
     """The number of each image's warning, from its cached pixels and frozen features."""
     numbers = torch.zeros(len(part), dtype=torch.int64)
     inputs, pixels = data.inputs_for([part]), PixelInputs(data.pixels, data.pixels.side, None)

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from dermadapt.data.augment import centre_crop, stored_side
-from dermadapt.data.cancers import classes_to_detect, is_cancer
 from dermadapt.data.datamodule import DomainDataModule, Needs
-from dermadapt.data.labels import Classes
 from dermadapt.errors import InputError
 from dermadapt.model.encoder import Encoder, full_precision
 from dermadapt.model.network import Network
 from dermadapt.model.screen import WARNINGS, Screen, warning_numbers
+from dermadapt.reading.cancers import classes_to_detect, is_cancer
+from dermadapt.reading.labels import Classes
 from dermadapt.strategies import Neck
 
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dermadapt.data.datamodule import DomainDataModule
-from dermadapt.data.plain import plain
-from dermadapt.errors import InputError, some
+from dermadapt.errors import InputError, short_list
 from dermadapt.model.checkpoint import stored_header
 from dermadapt.model.optimizers import Optimization
 from dermadapt.model.predictor import Predictor
+from dermadapt.plain import plain
 from dermadapt.strategies.combination import Combination
 
 SETTINGS_KEY = "dermadapt_training"
@@ -45,7 +45,7 @@ def check_same_layers(
     ]
     if different := sorted({key for key, _ in shapes[0] ^ shapes[1]}):
         raise InputError(
-            f"The checkpoint has another strategy than this run ({some(different, 2)}). "
+            f"The checkpoint has another strategy than this run ({short_list(different, 2)}). "
             "Resume with the config that began the run."
         )
 
@@ -80,9 +80,9 @@ def training_settings(
     settings |= _simple(
         "data", {n: getattr(data, n) for n in ("seed", "batch_size", "balance", "steps_per_epoch")}
     )
-    images = {"source": data.cohort.train}
+    images = {"source": data.splits.train}
     if data.needs.target:
-        images["target"] = data.cohort.unlabelled
+        images["target"] = data.splits.unlabelled
     for name, part in images.items():
         digest = hashlib.sha256("".join(sorted(part.keys)).encode()).hexdigest()
         settings[name] = f"{len(part)} images ({digest[:8]})"

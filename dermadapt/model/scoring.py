@@ -8,14 +8,14 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from dermadapt.data.batches import Samples
-from dermadapt.data.cohort import Part, describe
 from dermadapt.data.datamodule import DomainDataModule
+from dermadapt.data.splits import ImageSet, describe
 from dermadapt.errors import InputError
 from dermadapt.model.metrics import labelled_scores, validation_scores
 from dermadapt.model.outputs import Collector, outputs_of, scored, warnings_of
 from dermadapt.model.predictor import Predictor
 from dermadapt.model.support import share_buffers
-from dermadapt.progress import say
+from dermadapt.progress import log_info
 from dermadapt.strategies import Outputs
 
 
@@ -51,15 +51,15 @@ class Scoring(LightningModule):
         """Logits for `uint8` pixels, shape (n, 3, side, side)."""
         return self.predictor.logits(images)
 
-    def outputs_for(self, part: Part) -> Outputs:
-        """Features and logits for some of the cohort, in evaluation mode and on every rank."""
+    def outputs_for(self, part: ImageSet) -> Outputs:
+        """Features and logits for these images, in evaluation mode and on every rank."""
         if not len(part):
             raise InputError("There are no held-out images. Raise validation_share above 0.")
         return outputs_of(self.predictor, self.data.scoring_loader(part), self.trainer, True)
 
-    def _say(self, lines: list[str]) -> None:
+    def _log_info(self, lines: list[str]) -> None:
         if self.trainer.is_global_zero:
-            say(*lines)
+            log_info(*lines)
 
     def _encode(self, samples: Samples) -> Outputs:
         if not self.is_built:
@@ -72,7 +72,7 @@ class Scoring(LightningModule):
 
     def _warnings(self, target: Outputs) -> Tensor:
         assert target.index is not None
-        images = self.data.cohort.predict.take(target.index.cpu().numpy())
+        images = self.data.splits.predict.take(target.index.cpu().numpy())
         return warnings_of(self.predictor, self.data, images)
 
     def _log_scores(self, prefix: str, scores: dict[str, float]) -> None:
@@ -94,7 +94,7 @@ class Scoring(LightningModule):
 
     def on_test_start(self) -> None:
         self._scored.clear()
-        self._say(describe(self.data.cohort.summary[-1:]))
+        self._log_info(describe(self.data.splits.summary[-1:]))
 
     def test_step(self, batch: Samples) -> None:
         self._scored[0].add(self._encode(batch))

@@ -10,7 +10,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
-from dermadapt.errors import DivergedError, some
+from dermadapt.errors import DivergedError, short_list
 from dermadapt.model.checkpoint import read_checkpoint, write_checkpoint
 from dermadapt.model.speed import keeping_memory
 
@@ -84,8 +84,8 @@ class LossWatch:
             read = {name: next(values) for name in losses}
             if names := [name for name, loss in read.items() if not math.isfinite(loss)]:
                 raise DivergedError(
-                    f"The loss ({some(names)}) became NaN or infinite at step {step}, so the run "
-                    "was stopped. Lower the learning rate or the strategy's weight."
+                    f"The loss ({short_list(names)}) became NaN or infinite at step {step}, so the "
+                    "run was stopped. Lower the learning rate or the strategy's weight."
                 )
             self.latest = {"loss": sum(read.values()), **read}
 

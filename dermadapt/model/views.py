@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dermadapt.data.augment import centre_crop
-from dermadapt.errors import InputError, some
+from dermadapt.errors import InputError, short_list
 
 
 def zoomed(images: Tensor) -> Tensor:
@@ -37,5 +37,7 @@ def check_views(names: Iterable[str]) -> tuple[str, ...]:
     """The names, if there are some and all are known."""
     names = (names,) if isinstance(names, str) else tuple(names)
     if not names or not set(names) <= set(VIEWS):
-        raise InputError(f"Views must be one or more of {some(VIEWS, 20)}, not [{some(names)}].")
+        raise InputError(
+            f"Views must be one or more of {short_list(VIEWS, 20)}, not [{short_list(names)}]."
+        )
     return names

@@ -11,7 +11,7 @@ from timm.models import PretrainedCfg
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from dermadapt.errors import InputError, some
+from dermadapt.errors import InputError, short_list
 from dermadapt.files import StrPath
 
 
@@ -45,8 +45,8 @@ def create_from_file(name: str, file: Path, **options: Any) -> nn.Module:
         k for k in unexpected if k.startswith(stacks) and not k.startswith(("head.", *heads))
     ]
     if missing or surplus:
-        found = [f"lacks {some(missing, 2)}"] if missing else []
-        found += [f"has {some(unexpected, 2)}"] if unexpected else []
+        found = [f"lacks {short_list(missing, 2)}"] if missing else []
+        found += [f"has {short_list(unexpected, 2)}"] if unexpected else []
         raise InputError(
             f"{file} does not hold weights for {name}: it {', and '.join(found)}. "
             "Name the backbone that they belong to, or save them under timm's keys."

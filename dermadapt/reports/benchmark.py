@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from dermadapt.data.study import published
 from dermadapt.files import replacing, write_text
+from dermadapt.reading.study import published
 from dermadapt.reports import tables
 from dermadapt.reports.figures import change_by_method, change_by_target
 from dermadapt.reports.pages import number, render, styled

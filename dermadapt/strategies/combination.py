@@ -7,7 +7,7 @@ from typing import cast
 from torch import Tensor, nn
 
 from dermadapt import strategies
-from dermadapt.errors import InputError, some
+from dermadapt.errors import InputError, short_list
 from dermadapt.strategies.base import Neck, Outputs, Phase, Strategy
 
 
@@ -23,7 +23,7 @@ def by_name(name: str) -> type[Strategy]:
         if known.lower() == name.strip().lower():
             return strategy
     raise InputError(
-        f"There is no strategy {name!r}. Choose from {some(built_in(), 30)}, "
+        f"There is no strategy {name!r}. Choose from {short_list(built_in(), 30)}, "
         "or give your own class by its class_path, such as my_file.MyStrategy."
     )
 
@@ -71,7 +71,9 @@ class Combination(nn.ModuleDict):
         """Each strategy's weighted loss."""
         losses = {name: s(source, target) for name, s in self.items() if s.uses_target}
         if wrong := [name for name, loss in losses.items() if loss.numel() != 1]:
-            raise InputError(f"The loss of {some(wrong)} must be one number. Take its mean().")
+            raise InputError(
+                f"The loss of {short_list(wrong)} must be one number. Take its mean()."
+            )
         return {name: loss.reshape(()) for name, loss in losses.items()}
 
     def _agreed_phases(self) -> tuple[Phase, ...]:
@@ -86,7 +88,9 @@ class Combination(nn.ModuleDict):
         phases = next(iter(stated.values()), (Phase(),))
         shares = [phase.share for phase in phases]
         if min(shares) < 0 or not math.isclose(sum(shares), 1):
-            raise InputError(f"Phases' shares must be positive and sum to 1, not {some(shares)}.")
+            raise InputError(
+                f"Phases' shares must be positive and sum to 1, not {short_list(shares)}."
+            )
         if not all(phase.adapts or phase.supervised for phase in phases):
             raise InputError("A phase has no loss. Set its `adapts` or its `supervised`.")
         return phases

@@ -5,16 +5,16 @@ from typing import Any
 
 import pandas as pd
 
-from dermadapt.data.cohort import describe
 from dermadapt.data.datamodule import DomainDataModule, Needs
-from dermadapt.data.plain import plain_arguments
+from dermadapt.data.splits import describe
 from dermadapt.files import ResultFile, StrPath, write_table
+from dermadapt.model.assessment import assess
 from dermadapt.model.checkpoint import SOURCE_ONLY, load_predictor
 from dermadapt.model.outputs import outputs_of, warnings_of
 from dermadapt.model.speed import fold_batch_norm, keeping_memory
 from dermadapt.model.support import best_device
-from dermadapt.progress import say, track
-from dermadapt.workflows.assessment import assess
+from dermadapt.plain import plain_arguments
+from dermadapt.progress import log_info, track
 
 _OLD_THRESHOLD = (
     "This model's threshold is the old kind, set on the source alone. At another clinic it can "
@@ -64,14 +64,14 @@ def classify(
         predictor = load_predictor(model).to(best_device())
         fold_batch_norm(predictor.network)
         predictor.serve(data, Needs())
-        say(*describe(data.cohort.summary))
+        log_info(*describe(data.splits.summary))
         if predictor.threshold_basis == SOURCE_ONLY:
-            say(_OLD_THRESHOLD)
+            log_info(_OLD_THRESHOLD)
         loader = data.predict_dataloader()
         logits = outputs_of(predictor, track(loader, "Classifying", len(loader))).logits.cpu()
-        warning = warnings_of(predictor, data, data.cohort.predict)
+        warning = warnings_of(predictor, data, data.splits.predict)
     predictions = predictor.table(list(data.target.rows["image"]), logits, warning)
     if result is not None:
         with result.writing() as scratch:
             write_table(scratch, predictions)
-    return Classification(predictions, assess(predictor, logits, warning, data.cohort.test))
+    return Classification(predictions, assess(predictor, logits, warning, data.splits.test))

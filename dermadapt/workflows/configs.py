@@ -13,7 +13,7 @@ from jsonargparse import Namespace
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.cli import LightningArgumentParser
 
-from dermadapt.errors import InputError, some
+from dermadapt.errors import InputError, short_list
 from dermadapt.files import StrPath, existing
 from dermadapt.model.schedules import STUDY_EPOCHS
 from dermadapt.strategies.combination import built_in
@@ -31,7 +31,7 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
         if repeated := sorted({key for key in keys if keys.count(key) > 1}):
-            raise yaml.YAMLError(f"{some(repeated)} is given twice")
+            raise yaml.YAMLError(f"{short_list(repeated)} is given twice")
         return super().construct_mapping(node, deep)
 
 
@@ -96,8 +96,8 @@ def _condensed(message: str) -> str:
     cause = ": ".join(dict.fromkeys(line for line in lines if not re.match(noise, line)))[:600]
     if "model.strategy" in message and re.search("import path|No module|no attribute", message):
         return (
-            f"Unknown strategy. Choose from {some(built_in(), 30)}, or give your own class as "
-            f"my_file.MyStrategy, with my_file.py here or beside the config. ({cause})"
+            f"Unknown strategy. Choose from {short_list(built_in(), 30)}, or give your own class "
+            f"as my_file.MyStrategy, with my_file.py here or beside the config. ({cause})"
         )
     kinds = dict.fromkeys(
         re.findall(r"Expected a <class '(str|int|float|bool|list|dict)'", message)

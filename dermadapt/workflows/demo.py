@@ -6,13 +6,13 @@ from tempfile import TemporaryDirectory
 import pandas as pd
 
 from dermadapt.data.datamodule import DomainDataModule
-from dermadapt.data.plain import plain_arguments
 from dermadapt.data.synthetic import write_clinics
 from dermadapt.errors import InputError, check_at_least
 from dermadapt.files import StrPath, locked
 from dermadapt.model.adapter import DomainAdapter
 from dermadapt.model.metrics import labelled_scores
-from dermadapt.progress import say, task
+from dermadapt.plain import plain_arguments
+from dermadapt.progress import log_info, task
 from dermadapt.strategies import DANN, SourceOnly
 from dermadapt.workflows.training import train
 
@@ -33,7 +33,7 @@ def demo(out: StrPath | None = None, seed: int = 0) -> pd.DataFrame:
     check_at_least(0, seed=seed)
     with TemporaryDirectory() as scratch:
         source, target = _draw_clinics(Path(out or scratch).expanduser(), seed)
-        say("Drew lesions at two clinics. The second one's camera adds a blue cast.")
+        log_info("Drew lesions at two clinics. The second one's camera adds a blue cast.")
         rows = []
         for name, strategy in {"not adapted": SourceOnly(), "adapted": DANN(hidden=128)}.items():
             data = DomainDataModule(
@@ -42,7 +42,7 @@ def demo(out: StrPath | None = None, seed: int = 0) -> pd.DataFrame:
             model = DomainAdapter(strategy, "test_resnet", pretrained=False, backbone_lr_scale=1)
             with task(f"Training ({name})", _STEPS) as advance:
                 train(model, data, advance, max_epochs=1)
-            clinics = {"source": data.cohort.validation, "target": data.cohort.test}
+            clinics = {"source": data.splits.validation, "target": data.splits.test}
             for clinic, part in clinics.items():
                 outputs = model.outputs_for(part)
                 scores = labelled_scores(model.predictor, outputs.logits, outputs.labels)

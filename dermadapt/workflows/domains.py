@@ -7,18 +7,18 @@ from pathlib import Path
 
 import pandas as pd
 
-from dermadapt.data.columns import Columns, interpret, open_table
-from dermadapt.data.diagnoses import class_name
-from dermadapt.data.domain import Domain
-from dermadapt.data.folders import as_folders
-from dermadapt.data.image_index import image_id
-from dermadapt.data.image_search import ImageColumn, ImageSearch
-from dermadapt.data.label_map import LabelMap, check_label_map, parse_label_map, relabel
-from dermadapt.data.plain import plain_arguments
-from dermadapt.data.study import CLASSES, STUDY
-from dermadapt.data.tables import Table
-from dermadapt.errors import InputError, counted, some
+from dermadapt.errors import InputError, counted, short_list
 from dermadapt.files import ResultFolder, StrPath, existing, write_table
+from dermadapt.plain import plain_arguments
+from dermadapt.reading.columns import Columns, interpret, open_table
+from dermadapt.reading.diagnoses import class_name
+from dermadapt.reading.domain import Domain
+from dermadapt.reading.folders import as_folders
+from dermadapt.reading.image_index import image_id
+from dermadapt.reading.image_search import ImageColumn, ImageSearch
+from dermadapt.reading.label_map import LabelMap, check_label_map, parse_label_map, relabel
+from dermadapt.reading.study import CLASSES, STUDY
+from dermadapt.reading.tables import Table
 
 _AGES = ("age", "age_approx")
 _SITES = STUDY["sites"]
@@ -122,7 +122,7 @@ def _facts(table: Table, rows: pd.DataFrame, clinic: str | None, is_listed: bool
     facts["id"] = [image_id(name) for name in facts["image"]]
     facts["domain"] = cells["domain"].str.upper() if "domain" in cells else ""
     if unsafe := [name for name in set(facts["domain"]) if name and not name.isalnum()]:
-        raise InputError(f"Domain names in {table.name} must be letters, not {some(unsafe)}.")
+        raise InputError(f"Domain names in {table.name} must be letters, not {short_list(unsafe)}.")
     facts["age"] = _ages(table)
     facts["site"] = _site_groups(cells)
     if "isic_id" in cells and not is_listed:
@@ -158,7 +158,7 @@ def _ages(table: Table) -> "pd.Series[float]":
         return pd.Series(index=table.cells.index, dtype=float)
     ages = pd.to_numeric(text.str.replace(",", "."), errors="coerce")
     if odd := {age for age in text[ages.isna()] if class_name(age)}:
-        raise InputError(f"Ages in {table.name} must be numbers or blank, not {some(odd)}.")
+        raise InputError(f"Ages in {table.name} must be numbers or blank, not {short_list(odd)}.")
     return ages
 
 

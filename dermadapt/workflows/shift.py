@@ -7,10 +7,9 @@ import numpy as np
 import pandas as pd
 from sklearn.preprocessing import normalize
 
-from dermadapt.data.cohort import Part, describe
 from dermadapt.data.datamodule import DomainDataModule, DomainLike, Needs, read_with_options
-from dermadapt.data.plain import plain_arguments
-from dermadapt.data.splits import first_images, shuffled_ranks
+from dermadapt.data.grouping import first_images, shuffled_ranks
+from dermadapt.data.splits import ImageSet, describe
 from dermadapt.errors import InputError, check_at_least
 from dermadapt.evaluation import Floats, Integers
 from dermadapt.evaluation.distances import (
@@ -26,7 +25,8 @@ from dermadapt.model.backbones import Backbone
 from dermadapt.model.encoder import build_encoder
 from dermadapt.model.speed import keeping_memory
 from dermadapt.model.support import best_device
-from dermadapt.progress import say
+from dermadapt.plain import plain_arguments
+from dermadapt.progress import log_info
 from dermadapt.reports.shift import FLOOR, shift_page
 
 _DRAWS = 200
@@ -85,7 +85,7 @@ def shift(
     for target in read[len(sources) :]:
         data = DomainDataModule(read[: len(sources)], target, validation_share=0, **reading)
         data.serve(Needs(frozen=True))
-        say(*describe(data.cohort.summary[-1:] if datas else data.cohort.summary))
+        log_info(*describe(data.splits.summary[-1:] if datas else data.splits.summary))
         datas.append(data)
     first, rows, colours = datas[0], [], {}
     with keeping_memory():
@@ -93,28 +93,28 @@ def shift(
         assert prefix is not None
         for data in datas:
             data.extractor = prefix.to(best_device()).extractor(("plain",))
-        of_source = _by_class(first, first.cohort.train, max_images)
-        colours[first.cohort.summary[0]["name"]] = of_source[_EVERY_CLASS].colours.mean(0)
+        of_source = _by_class(first, first.splits.train, max_images)
+        colours[first.splits.summary[0]["name"]] = of_source[_EVERY_CLASS].colours.mean(0)
         for label, sample in of_source.items():
             half = np.unique(sample.groups, return_inverse=True)[1] % 2 == 0
             rows += _compare(FLOOR, label, sample[half], sample[~half])
         for data in datas:
-            name = data.cohort.summary[-1]["name"]
+            name = data.splits.summary[-1]["name"]
             name = f"{name} ({len(colours)})" if name in colours else name
-            samples = _by_class(data, data.cohort.test, max_images)
+            samples = _by_class(data, data.splits.test, max_images)
             colours[name] = samples[_EVERY_CLASS].colours.mean(0)
             for label, sample in samples.items():
                 rows += _compare(name, label, of_source[label], sample)
     table = pd.DataFrame(rows)
     if folder is not None:
-        summary = [*first.cohort.summary, *(data.cohort.summary[-1] for data in datas[1:])]
+        summary = [*first.splits.summary, *(data.splits.summary[-1] for data in datas[1:])]
         with folder.writing() as scratch:
             write_table(scratch / "shift.csv", table)
             write_text(scratch / "report.html", shift_page(table, colours, summary, backbone))
     return table
 
 
-def _by_class(data: DomainDataModule, part: Part, limit: int) -> dict[str, _Sample]:
+def _by_class(data: DomainDataModule, part: ImageSet, limit: int) -> dict[str, _Sample]:
     """A sample of all the images, and one of each class that has any."""
     assert part.labels is not None
     ranks = shuffled_ranks(part.groups, np.zeros(len(part), np.int64), data.seed)

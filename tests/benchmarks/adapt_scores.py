@@ -14,11 +14,11 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
-from dermadapt.data.domain import read_domain
 from dermadapt.model.encoder import build_encoder
+from dermadapt.reading.domain import read_domain
 from dermadapt.workflows.adapt import fit_and_assess, read_data
+from dermadapt.workflows.adapt.settings import Settings
 from dermadapt.workflows.recipe import Recipe
-from dermadapt.workflows.settings import Settings
 
 DATA = Path(__file__).resolve().parents[3] / "shared/data"
 TARGETS = ["HA", "HLH", "HLP", "BLP", "MU"]

@@ -16,10 +16,11 @@ import numpy as np
 import pandas as pd
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
-from dermadapt.data.copies import HASH_LENGTH, PREFIX, find_copies
-from dermadapt.data.domain import read_domain
+from dermadapt.data.copies import find_copies
 from dermadapt.data.leaks import number_pictures
-from dermadapt.data.pixels import Pixels
+from dermadapt.data.pixels import Pixels, scan_domain
+from dermadapt.reading.domain import read_domain
+from dermadapt.reading.perceptual_hash import HASH_LENGTH, PREFIX
 
 SIDE = 32
 rng = np.random.default_rng(0)
@@ -72,7 +73,7 @@ CHANGES = {
 
 def merges(arguments):
     """List the pictures that the search joins although their lesion ids differ."""
-    rows = pd.concat([read_domain(table).scan(SIDE) for table in arguments.given])
+    rows = pd.concat([scan_domain(read_domain(table), SIDE) for table in arguments.given])
     rows = rows.drop_duplicates("path").reset_index(drop=True)
     lesions = rows["lesion"].where(rows["lesion"] != "", rows["path"])
     pictures = number_pictures(rows)
@@ -91,7 +92,7 @@ def merges(arguments):
 
 def recall(arguments):
     """The share of altered copies that are traced to their own original among all the images."""
-    rows = pd.concat([read_domain(table).scan(SIDE) for table in arguments.given])
+    rows = pd.concat([scan_domain(read_domain(table), SIDE) for table in arguments.given])
     chosen = rows.sample(min(200, len(rows)), random_state=0)
     hashes = {}
     with tempfile.TemporaryDirectory() as folder:

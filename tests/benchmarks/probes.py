@@ -118,8 +118,8 @@ def load(source, target):
 
 def prepare(table):
     started = time.perf_counter()
-    cohort = DomainDataModule(table).cohort
-    report((len(cohort.train) + len(cohort.validation)) / (time.perf_counter() - started))
+    splits = DomainDataModule(table).splits
+    report((len(splits.train) + len(splits.validation)) / (time.perf_counter() - started))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,209 @@
+"""Reads the data, has the model trained, scores it and writes the result."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from dermadapt import __version__
+from dermadapt.data.datamodule import DomainDataModule, Needs
+from dermadapt.data.splits import ImageSet, describe
+from dermadapt.errors import InputError, counted, short_list
+from dermadapt.files import ResultFolder, StrPath, write_json, write_table, write_text
+from dermadapt.model.assessment import assess
+from dermadapt.model.checkpoint import save_predictor
+from dermadapt.model.encoder import build_encoder
+from dermadapt.model.metrics import labelled_scores
+from dermadapt.model.outputs import outputs_of, warnings_of
+from dermadapt.model.speed import keeping_memory
+from dermadapt.plain import plain_arguments
+from dermadapt.progress import log_info
+from dermadapt.reading.cancers import classes_to_detect
+from dermadapt.reports.adaptation import Evidence, adaptation_page
+from dermadapt.workflows.adapt import wording
+from dermadapt.workflows.adapt.decision import ClassMix
+from dermadapt.workflows.adapt.sampling import limit_classes
+from dermadapt.workflows.adapt.settings import Settings
+from dermadapt.workflows.adapt.training import Trained, train
+
+FILES = ("model.ckpt", "predictions.csv", "metrics.json", "report.html", "config.yaml")
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    """What `adapt` wrote.
+
+    Attributes:
+        folder: Where the files are.
+        predictions: The table in `predictions.csv`.
+        metrics: The contents of `metrics.json`, with NaN for an undefined score.
+    """
+
+    folder: Path
+    predictions: pd.DataFrame
+    metrics: dict[str, Any]
+
+
+@plain_arguments
+def adapt(
+    source: Any = None,
+    target: Any = None,
+    out: StrPath = "adapted",
+    *,
+    config: StrPath | None = None,
+    overwrite: bool = False,
+    **settings: Any,
+) -> Adaptation:
+    """Train on the source, adapt to the target, calibrate, and write the model and its report.
+
+    Args:
+        source: The labelled domain, or a list of them.
+        target: The new clinic's images. Labels, if there are any, only score the finished model.
+        out: The folder for `model.ckpt`, `predictions.csv`, `metrics.json`, `report.html` and
+            `config.yaml`.
+        config: An earlier run's `config.yaml`. Other arguments take precedence over it.
+        overwrite: Replace a result that is already there.
+        **settings: `sensitivity`, the fraction of each cancer to flag (0.95); `prevalence`, the
+            target's share of positives if it is known; `backbone`, one timm model in place of the
+            recipe's; `pretrained`, a folder of weights; `recipe`; and `DomainDataModule`'s `seed`,
+            `classes`, `positive`, `label_map`, `images`, `image_size` and column names.
+    """
+    chosen = Settings.gather(config, {"source": source, "target": target, **settings})
+    folder = ResultFolder(out, FILES, overwrite, chosen.inputs(config))
+    data, source = _read(chosen)
+    with keeping_memory(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(chosen.seed)
+        encoder = build_encoder(chosen.recipe.backbones, chosen.pretrained, 0, chosen.image_size)
+        trained = train(chosen, data, source, encoder)
+        evidence = _assess(trained, chosen, data, source)
+    with folder.writing() as scratch:
+        save_predictor(scratch / "model.ckpt", trained.candidates[trained.chosen].predictor.cpu())
+        write_table(scratch / "predictions.csv", evidence.predictions)
+        write_json(scratch / "metrics.json", evidence.metrics)
+        write_text(scratch / "report.html", adaptation_page(evidence))
+        write_text(scratch / "config.yaml", chosen.as_yaml())
+    return Adaptation(folder.path, evidence.predictions, evidence.metrics)
+
+
+def _read(settings: Settings) -> tuple[DomainDataModule, ImageSet]:
+    """The data and the source images to train on. Bad input fails before weights are fetched."""
+    recipe = settings.recipe
+    data = DomainDataModule(
+        settings.source,
+        settings.target,
+        batch_size=recipe.batch_size,
+        max_target=recipe.max_target,
+        validation_share=0,
+        num_workers=0,
+        **settings.reading(),
+    )
+    data.serve(Needs(frozen=True))
+    source, names = (
+        limit_classes(data.splits.train, data.pixels, recipe.max_per_class),
+        data.classes.names,
+    )
+    _note_used(data, source)
+    log_info(*describe(data.splits.summary))
+    if rare := [n for i, n in enumerate(names) if len(set(source.groups[source.labels == i])) < 2]:
+        raise InputError(
+            f"The source has only one lesion or patient with {short_list(rare)}, so none can be "
+            "held out to calibrate on. Add images, or leave the class out with --classes."
+        )
+    if settings.prevalence is not None and data.classes.positive is None:
+        raise InputError("A prevalence needs a class. Name it with --positive.")
+    if settings.sensitivity != Settings.sensitivity and not classes_to_detect(data.classes):
+        raise InputError("A sensitivity needs a class. Name it with --positive.")
+    return data, source
+
+
+def _note_used(data: DomainDataModule, source: ImageSet) -> None:
+    assert source.labels is not None
+    for number, summary in enumerate(data.splits.summary[:-1]):
+        labels = source.labels[source.domain == number]
+        if len(labels) < summary["images_used"]:
+            used = dict(Counter(data.classes.names[label] for label in np.sort(labels)))
+            summary.update(images_used=len(labels), used=used)
+            summary["notes"].append(
+                f"{len(labels):,} of {counted(summary['images'], 'image')} used, as max_per_class "
+                f"allows: {short_list([f'{name} {n:,}' for name, n in used.items()], 20)}."
+            )
+
+
+def _assess(
+    trained: Trained, settings: Settings, data: DomainDataModule, source: ImageSet
+) -> Evidence:
+    """Predict the target with the finished models, and only then look at its labels."""
+    assert data.target is not None
+    target, candidates, kept = data.splits.test, trained.candidates, trained.chosen
+    predictor, comparison = candidates[kept].predictor, trained.comparison
+    loader = data.scoring_loader(data.splits.predict)
+    logits = {
+        name: outputs_of(one.predictor, loader).logits.cpu() for name, one in candidates.items()
+    }
+    warning = warnings_of(predictor, data, data.splits.predict)
+    predictions = predictor.table(list(data.target.rows["image"]), logits[kept], warning)
+
+    scores = {n: assess(one.predictor, logits[n], warning, target) for n, one in candidates.items()}
+    unwarned = torch.zeros(len(source), dtype=torch.int64)
+    basis = predictor.threshold_basis
+    metrics = {
+        "version": __version__,
+        "domains": data.splits.summary,
+        "classes": list(data.classes.names),
+        "positive": data.classes.positive,
+        "detected": list(predictor.detected),
+        "backbones": [backbone.name for backbone in settings.recipe.backbones],
+        "chosen": kept,
+        "reason": wording.choice_reason(trained.check),
+        "neighbour_weight": trained.check.weight,
+        "expected_change": trained.check.expected_change,
+        "candidates_source_auroc": {
+            name: labelled_scores(one.predictor, one.held_out, torch.tensor(source.labels))["auroc"]
+            for name, one in candidates.items()
+        },
+        "domain_auroc": comparison.domain_auroc,
+        "camera_overlap": comparison.camera_overlap,
+        "sensitivity_asked": settings.sensitivity,
+        "threshold": predictor.threshold,
+        "threshold_basis": basis,
+        "threshold_reason": basis
+        and wording.threshold_reason(basis, predictor.detected, settings.sensitivity),
+        "flagged_share": float(predictions["flagged"].mean()),
+        "warnings": dict(Counter(filter(None, predictions["warning"]))),
+        "source": assess(predictor, candidates[kept].held_out, unwarned, source),
+        "target": scores[kept],
+        "candidates": scores,
+        "prevalence": _prevalence(candidates[kept].mix, data.classes.positive_index, target),
+    }
+    assert target.labels is not None
+    return Evidence(
+        {**metrics, "cautions": wording.cautions(metrics)},
+        predictions,
+        target.labels,
+        {name: values.numpy() for name, values in logits.items()},
+        [comparison.source_features, comparison.target_features],
+        comparison.source_labels.numpy(),
+        lambda row: data.pixels[target.keys[row]],
+    )
+
+
+def _prevalence(mix: ClassMix, positive: int | None, target: ImageSet) -> dict[str, object] | None:
+    if positive is None:
+        return None
+    assert target.labels is not None
+    known = target.labels[target.labels >= 0]
+    used, true = (
+        float(mix.used[positive]),
+        float((known == positive).mean()) if len(known) else None,
+    )
+    return {
+        "used": used,
+        "basis": mix.basis,
+        "estimate": float(mix.estimate[positive]),
+        "true": true,
+        "error": None if true is None else used - true,
+    }

@@ -1,0 +1,222 @@
+"""Makes `adapt`'s two models, not adapted and adapted. No target label comes near."""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dermadapt.data.batches import PixelInputs, draw_chances
+from dermadapt.data.cameras import through_random_cameras
+from dermadapt.data.datamodule import DomainDataModule, Needs
+from dermadapt.data.grouping import shuffled_ranks
+from dermadapt.data.splits import ImageSet
+from dermadapt.evaluation import Floats
+from dermadapt.evaluation.calibration import fit_calibration
+from dermadapt.evaluation.distances import domain_auroc, domain_scores
+from dermadapt.model.encoder import Encoder, Tops
+from dermadapt.model.network import Standardise
+from dermadapt.model.outputs import warnings_of
+from dermadapt.model.predictor import Predictor
+from dermadapt.model.support import best_device
+from dermadapt.progress import task
+from dermadapt.strategies import Neck
+from dermadapt.workflows.adapt.decision import ClassMix, choose_mix, choose_threshold
+from dermadapt.workflows.adapt.heads import LinearHead, RidgeHeads
+from dermadapt.workflows.adapt.neighbours import (
+    HarmCheck,
+    neighbour_penalties,
+    strongest_safe_weight,
+)
+from dermadapt.workflows.adapt.sampling import camera_overlap, stacked_features
+from dermadapt.workflows.adapt.screening import fit_screen
+from dermadapt.workflows.adapt.settings import Settings
+
+NOT_ADAPTED, ADAPTED = "not adapted", "adapted"
+_LINEAR = Neck(width=0, batch_norm=False)
+_COMPARED, _PICTURES = 600, 200
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A finished model, its calibrated logits for the held-out source, and the mix it assumes."""
+
+    predictor: Predictor
+    held_out: Tensor
+    mix: ClassMix
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How the target differs from the source.
+
+    Attributes:
+        source_features: Those of some source images.
+        source_labels: Their class numbers.
+        target_features: Those of some target images.
+        domain_auroc: How well a classifier tells the two apart.
+        camera_overlap: How far they share their cameras, if there are lesions enough to tell.
+    """
+
+    source_features: Floats
+    source_labels: Tensor
+    target_features: Floats
+    domain_auroc: float
+    camera_overlap: float | None
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The candidates by name, the check on the adapted one, and what they rest on."""
+
+    candidates: dict[str, Candidate]
+    check: HarmCheck
+    comparison: Comparison
+
+    @property
+    def chosen(self) -> str:
+        """The name of the candidate to keep."""
+        return ADAPTED if self.check.passed else NOT_ADAPTED
+
+
+@dataclass(frozen=True)
+class _Domain:
+    """Some images with their standardised features. The source's have an axis for the view."""
+
+    images: ImageSet
+    features: Tensor
+
+
+@torch.no_grad()
+def train(
+    settings: Settings, data: DomainDataModule, images: ImageSet, encoder: Encoder
+) -> Trained:
+    """Fit heads to these source images, adapt them to the target, and finish both models."""
+    recipe, labels = settings.recipe, torch.tensor(images.labels)
+    base = Predictor(encoder, _LINEAR, data.classes, ("plain",)).to(best_device())
+    base.trained_on = data.source_marks()
+    base.serve(data, Needs())
+    view_weights = [1 - recipe.camera_weight, recipe.camera_weight]
+    weights = torch.from_numpy(np.outer(view_weights, draw_chances(images, recipe.balance))).float()
+    source, target = _standardised_features(base, data, images, weights)
+    folds = _folds(images, recipe.folds, settings.seed)
+    pictures = PixelInputs(data.pixels, base.side, None).fixed(images.sample(_PICTURES).keys)
+    base.screen = fit_screen(source.features, folds[0], target.features, pictures).to(best_device())
+    target = _without_warnings(base, data, target)
+
+    assert isinstance(encoder.trainable, Tops)
+    widths = [shape.numel() for shape in encoder.trainable.shapes]
+    with task("Training", 2 * len(folds) + 2) as advance:
+        shrinkages = [recipe.shrinkage_of(backbone) for backbone in recipe.backbones]
+        ridge = RidgeHeads(source.features, weights, labels, widths, shrinkages)
+        plain, held_out = ridge.solve(), ridge.held_out_logits(folds, advance)
+        scale, offset = _calibration(held_out, labels)
+        penalties = neighbour_penalties(target.features, widths)
+        check = strongest_safe_weight(
+            lambda weight: ridge.solve(penalties, weight)(target.features).numpy() @ scale + offset,
+            target.images.lesions,
+            base.detected_columns or range(len(offset)),
+            recipe,
+        )
+        advance(2)
+        adapted = ridge.solve(penalties, check.weight)
+        adapted_held_out = ridge.held_out_logits(folds, advance, penalties, check.weight)
+    comparison = _compare(source, target, data)
+    heads = {NOT_ADAPTED: (plain, held_out), ADAPTED: (adapted, adapted_held_out)}
+    candidates = {
+        name: _finish(base, head, logits, labels, target, comparison, data, settings)
+        for name, (head, logits) in heads.items()
+    }
+    return Trained(candidates, check, comparison)
+
+
+def _standardised_features(
+    base: Predictor, data: DomainDataModule, images: ImageSet, weights: Tensor
+) -> tuple[_Domain, _Domain]:
+    """The source, plain and through random cameras, and the target. Sets the model's scaling."""
+    extractor, standardise = data.extractor, base.network.standardise
+    assert extractor is not None and isinstance(standardise, Standardise)
+    views = extractor, through_random_cameras(extractor)
+    source = torch.stack([stacked_features(images, data.pixels, view) for view in views])
+    target = stacked_features(data.splits.unlabelled, data.pixels, extractor)
+    chunks = source.flatten(0, 1).split(256), weights.flatten().split(256)
+    standardise.fit(zip(*chunks, strict=True))
+    for features in (source, target):
+        features.sub_(standardise.mean.cpu()).div_(standardise.spread.cpu())
+    return _Domain(images, source), _Domain(data.splits.unlabelled, target)
+
+
+def _folds(source: ImageSet, count: int, seed: int) -> list[Tensor]:
+    """The rows of each fold. Classes are spread evenly, and a patient or lesion stays together."""
+    assert source.labels is not None
+    strata = source.domain * (source.labels.max() + 1) + source.labels
+    numbers = shuffled_ranks(source.groups, strata, seed)["place"].to_numpy() % count
+    return [torch.from_numpy(np.flatnonzero(numbers == fold)) for fold in np.unique(numbers)]
+
+
+def _without_warnings(base: Predictor, data: DomainDataModule, target: _Domain) -> _Domain:
+    """A picture that cannot be judged must move neither the head nor the threshold."""
+    rows = np.flatnonzero(warnings_of(base, data, target.images) == 0)
+    return _Domain(target.images.take(rows), target.features[rows]) if len(rows) else target
+
+
+def _calibration(held_out: Tensor, labels: Tensor) -> tuple[Floats, Floats]:
+    return fit_calibration(held_out.flatten(0, 1).numpy(), labels.repeat(len(held_out)).numpy())
+
+
+def _compare(source: _Domain, target: _Domain, data: DomainDataModule) -> Comparison:
+    rows, others = (
+        np.arange(0, n, 1 + n // _COMPARED) for n in map(len, (source.images, target.images))
+    )
+    features = source.features[0, rows].numpy(), target.features[others].numpy()
+    scores = domain_scores(*features, source.images.groups[rows], target.images.groups[others])
+    return Comparison(
+        features[0],
+        torch.tensor(source.images.labels)[rows],
+        features[1],
+        domain_auroc(*scores),
+        camera_overlap(source.images, target.images, data.pixels),
+    )
+
+
+def _finish(
+    base: Predictor,
+    head: LinearHead,
+    held_out: Tensor,
+    labels: Tensor,
+    target: _Domain,
+    comparison: Comparison,
+    data: DomainDataModule,
+    settings: Settings,
+) -> Candidate:
+    """Give a copy of the model this head, its calibration and its threshold."""
+    scale, offset = _calibration(held_out, labels)
+    source_logits = held_out.numpy() @ scale + offset
+    target_logits = head(target.features).numpy() @ scale + offset
+    assert data.splits.train.labels is not None
+    mix = choose_mix(
+        source_logits[0],
+        labels.numpy(),
+        target_logits,
+        np.bincount(data.splits.train.labels) / len(data.splits.train),
+        comparison.domain_auroc,
+        data.classes.positive_index,
+        settings.prevalence,
+    )
+    prior = np.log(mix.used)
+    threshold, basis = None, None
+    if base.detected:
+        threshold, basis = choose_threshold(
+            source_logits + prior,
+            labels.numpy(),
+            target_logits + prior,
+            len(set(target.images.lesions)),
+            base.detected_columns,
+            settings.sensitivity,
+            comparison.camera_overlap,
+        )
+    predictor = copy.deepcopy(base, {id(base.prefix): base.prefix})
+    predictor.network.head.load_state_dict({"weight": head.weight.T, "bias": head.bias})
+    predictor.calibrate(scale, offset + prior, threshold, basis)
+    return Candidate(predictor, torch.from_numpy(source_logits[0] + prior).float(), mix)
