@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import yaml
 from helpers import ROOT, SHARED, needs_shared, table_of
 
@@ -22,6 +23,7 @@ from dermadapt.workflows.benchmark.results import read_results
 from dermadapt.workflows.benchmark.runs import Workbench
 from dermadapt.workflows.configs import read_yaml
 
+CPU = torch.device("cpu")
 MINE = """
 import os
 from dermadapt import Strategy
@@ -120,7 +122,7 @@ def test_results_report_and_what_is_reused(grid, command):
 
 
 def run_names(grid):
-    plan = make_plan(GridConfig(**grid), Path("runs"), Workbench())
+    plan = make_plan(GridConfig(**grid), Path("runs"), Workbench(), CPU)
     return {run.file.stem for run in plan.runs}
 
 
@@ -149,7 +151,7 @@ def test_an_option_may_be_for_one_target_only(grid):
     table.assign(label=(table.label == "melanoma").astype(int)).to_csv("binary.csv", index=False)
     grid |= {"targets": ["A.csv", "binary.csv"], "methods": ["SourceOnly"], "folds": 1}
     grid["data"]["label_map"] = {1: "melanoma", 0: "nevus"}
-    (job,) = make_plan(GridConfig(**grid), Path("runs"), bench := Workbench()).jobs
+    (job,) = make_plan(GridConfig(**grid), Path("runs"), bench := Workbench(), CPU).jobs
     bench.run(job)
     named, binary = (json.loads(file.read_text())["epochs"] for file in job.results.values())
     assert named == binary and named[0]["auroc"] is not None
@@ -158,7 +160,7 @@ def test_an_option_may_be_for_one_target_only(grid):
 def test_a_slurm_time_means_what_it_means_to_slurm():
     pytest.importorskip("submitit", reason="needs the slurm extra")
     Path("executor.yaml").write_text("cluster: slurm\nslurm_time: 12:00:00\n")
-    executor = executors.Executor.of(read_yaml("executor.yaml"), is_light=False)
+    executor = executors.Executor.of(read_yaml("executor.yaml"), is_light=False, device=CPU)
     assert executor.parameters == {"slurm_time": 720}
 
 

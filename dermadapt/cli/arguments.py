@@ -29,6 +29,7 @@ def build_parser() -> ArgumentParser:
     demo = command("demo", "try the whole job on generated images, offline")
     demo.add_argument("--out", metavar="DIR", help="keep the generated images here")
     demo.add_argument("--seed", type=int, help="default: 0")
+    _device(demo)
 
     _adapt(command("adapt", "make the best model for a new clinic"))
 
@@ -39,6 +40,7 @@ def build_parser() -> ArgumentParser:
     classify.add_argument("--classes", nargs="+", metavar="CLASS", help="score only these classes")
     classify.add_argument("--positive", metavar="CLASS", help="check that the model detects this")
     add_reading(classify)
+    _device(classify)
 
     export = command("export", "write a model as ONNX")
     export.add_argument("model", metavar="MODEL", help="a checkpoint")
@@ -72,6 +74,7 @@ def _adapt(parser: ArgumentParser) -> None:
         "--prevalence", type=float, help="the share of the target that is melanoma, if known"
     )
     _backbone(parser)
+    _device(parser)
     add_classes(parser)
     add_reading(parser)
 
@@ -93,6 +96,7 @@ def _shift(parser: ArgumentParser) -> None:
     parser.add_argument("targets", nargs="+", metavar="TARGET", help=_DOMAIN)
     _output(parser, "DIR")
     _backbone(parser)
+    _device(parser)
     add_classes(parser)
     add_reading(parser)
 
@@ -105,11 +109,16 @@ def _benchmark(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--dry_run", "--dry-run", action="store_true", help="count the runs left and estimate time"
     )
+    _device(parser)
 
 
 def _output(parser: ArgumentParser, kind: str) -> None:
     parser.add_argument("--out", metavar=kind, required=True, help="where the result goes")
     parser.add_argument("--overwrite", action="store_true", help="replace an existing result")
+
+
+def _device(parser: ArgumentParser) -> None:
+    parser.add_argument("--device", metavar="NAME", help="auto (default), cpu, cuda, cuda:1 or mps")
 
 
 def _backbone(parser: ArgumentParser) -> None:

@@ -90,13 +90,6 @@ class LossWatch:
             self.latest = {"loss": sum(read.values()), **read}
 
 
-def best_device() -> torch.device:
-    """The device that a one-device Trainer would choose."""
-    if torch.cuda.is_available():
-        return torch.device("cuda")
-    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
-
-
 def seed_device(device: torch.device, seed: int) -> None:
     """Seed the generators that a step on this device draws from."""
     if device.type == "cpu":

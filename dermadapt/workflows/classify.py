@@ -7,12 +7,12 @@ import pandas as pd
 
 from dermadapt.data.datamodule import DomainDataModule, Needs
 from dermadapt.data.splits import describe
+from dermadapt.devices import Device, choose_device
 from dermadapt.files import ResultFile, StrPath, write_table
 from dermadapt.model.assessment import assess
 from dermadapt.model.checkpoint import SOURCE_ONLY, load_predictor
 from dermadapt.model.outputs import outputs_of, warnings_of
 from dermadapt.model.speed import fold_batch_norm, keeping_memory
-from dermadapt.model.support import best_device
 from dermadapt.plain import plain_arguments
 from dermadapt.progress import log_info, track
 
@@ -41,6 +41,7 @@ def classify(
     target: Any,
     out: StrPath | None = None,
     *,
+    device: Device = "auto",
     overwrite: bool = False,
     **reading: Any,
 ) -> Classification:
@@ -50,10 +51,12 @@ def classify(
         model: A checkpoint from `adapt` or `fit`.
         target: The images: any domain, or one file.
         out: A CSV file for the predictions.
+        device: `auto`, `cpu`, `cuda`, `cuda:1` or `mps`.
         overwrite: Replace that file if it exists.
         **reading: `DomainDataModule`'s `label_map`, `images` and column names, and its `classes`,
             to score only those.
     """
+    device = choose_device(device)
     result = None if out is None else ResultFile(out, overwrite, [model, target])
     data = DomainDataModule(target=target, batch_size=4, **reading)
     data.setup("predict")
@@ -61,7 +64,7 @@ def classify(
     if result is not None:
         result.protect(list(data.target.rows["path"]))
     with keeping_memory():
-        predictor = load_predictor(model).to(best_device())
+        predictor = load_predictor(model).to(device)
         fold_batch_norm(predictor.network)
         predictor.serve(data, Needs())
         log_info(*describe(data.splits.summary))

@@ -7,6 +7,7 @@ import pandas as pd
 
 from dermadapt.data.datamodule import DomainDataModule
 from dermadapt.data.synthetic import write_clinics
+from dermadapt.devices import Device, choose_device, trainer_device
 from dermadapt.errors import InputError, check_at_least
 from dermadapt.files import StrPath, locked
 from dermadapt.model.adapter import DomainAdapter
@@ -20,17 +21,19 @@ _STEPS = 500
 
 
 @plain_arguments
-def demo(out: StrPath | None = None, seed: int = 0) -> pd.DataFrame:
+def demo(out: StrPath | None = None, seed: int = 0, *, device: Device = "auto") -> pd.DataFrame:
     """Train on one generated clinic without and with adaptation to another, and score both.
 
     Args:
         out: A new folder in which to keep the images, with `source.csv` and `target.csv`.
         seed: Fixes the images and the training.
+        device: `auto`, `cpu`, `cuda`, `cuda:1` or `mps`.
 
     Returns:
         A row of scores for each model and clinic.
     """
     check_at_least(0, seed=seed)
+    on_device = trainer_device(choose_device(device))
     with TemporaryDirectory() as scratch:
         source, target = _draw_clinics(Path(out or scratch).expanduser(), seed)
         log_info("Drew lesions at two clinics. The second one's camera adds a blue cast.")
@@ -41,7 +44,7 @@ def demo(out: StrPath | None = None, seed: int = 0) -> pd.DataFrame:
             )
             model = DomainAdapter(strategy, "test_resnet", pretrained=False, backbone_lr_scale=1)
             with task(f"Training ({name})", _STEPS) as advance:
-                train(model, data, advance, max_epochs=1)
+                train(model, data, advance, max_epochs=1, **on_device)
             clinics = {"source": data.splits.validation, "target": data.splits.test}
             for clinic, part in clinics.items():
                 outputs = model.outputs_for(part)

@@ -10,6 +10,7 @@ from sklearn.preprocessing import normalize
 from dermadapt.data.datamodule import DomainDataModule, DomainLike, Needs, read_with_options
 from dermadapt.data.grouping import first_images, shuffled_ranks
 from dermadapt.data.splits import ImageSet, describe
+from dermadapt.devices import Device, choose_device
 from dermadapt.errors import InputError, check_at_least
 from dermadapt.evaluation import Floats, Integers
 from dermadapt.evaluation.distances import (
@@ -24,7 +25,6 @@ from dermadapt.files import ResultFolder, StrPath, write_table, write_text
 from dermadapt.model.backbones import Backbone
 from dermadapt.model.encoder import build_encoder
 from dermadapt.model.speed import keeping_memory
-from dermadapt.model.support import best_device
 from dermadapt.plain import plain_arguments
 from dermadapt.progress import log_info
 from dermadapt.reports.shift import FLOOR, shift_page
@@ -53,6 +53,7 @@ def shift(
     backbone: str = "resnet50.tv_in1k",
     pretrained: bool | str = True,
     max_images: int = 500,
+    device: Device = "auto",
     overwrite: bool = False,
     **reading: Any,
 ) -> pd.DataFrame:
@@ -65,6 +66,7 @@ def shift(
         backbone: The timm model whose features are compared.
         pretrained: Whether to fetch its weights, or a file or folder to take them from.
         max_images: The most images on each side of one comparison.
+        device: `auto`, `cpu`, `cuda`, `cuda:1` or `mps`.
         overwrite: Replace a result that is already there.
         **reading: `DomainDataModule`'s `seed`, `classes`, `positive`, `label_map`, `images`,
             `image_size` and column names.
@@ -73,6 +75,7 @@ def shift(
         A row for each target, class and measure, with `value` and its 95% interval. The first
         target is the floor: one half of the source against the other.
     """
+    device = choose_device(device)
     check_at_least(2 * _FEWEST_LESIONS, max_images=max_images)
     targets = list(targets) if isinstance(targets, list | tuple) else [targets]
     if not targets:
@@ -92,7 +95,7 @@ def shift(
         prefix = build_encoder([Backbone(backbone)], pretrained, 0, first.image_size).prefix
         assert prefix is not None
         for data in datas:
-            data.extractor = prefix.to(best_device()).extractor(("plain",))
+            data.extractor = prefix.to(device).extractor(("plain",))
         of_source = _by_class(first, first.splits.train, max_images)
         colours[first.splits.summary[0]["name"]] = of_source[_EVERY_CLASS].colours.mean(0)
         for label, sample in of_source.items():

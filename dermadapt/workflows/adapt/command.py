@@ -12,6 +12,7 @@ import torch
 from dermadapt import __version__
 from dermadapt.data.datamodule import DomainDataModule, Needs
 from dermadapt.data.splits import ImageSet, describe
+from dermadapt.devices import Device, choose_device
 from dermadapt.errors import InputError, counted, short_list
 from dermadapt.files import ResultFolder, StrPath, write_json, write_table, write_text
 from dermadapt.model.assessment import assess
@@ -55,6 +56,7 @@ def adapt(
     out: StrPath = "adapted",
     *,
     config: StrPath | None = None,
+    device: Device = "auto",
     overwrite: bool = False,
     **settings: Any,
 ) -> Adaptation:
@@ -66,19 +68,21 @@ def adapt(
         out: The folder for `model.ckpt`, `predictions.csv`, `metrics.json`, `report.html` and
             `config.yaml`.
         config: An earlier run's `config.yaml`. Other arguments take precedence over it.
+        device: `auto`, `cpu`, `cuda`, `cuda:1` or `mps`. `config.yaml` does not record it.
         overwrite: Replace a result that is already there.
         **settings: `sensitivity`, the fraction of each cancer to flag (0.95); `prevalence`, the
             target's share of positives if it is known; `backbone`, one timm model in place of the
             recipe's; `pretrained`, a folder of weights; `recipe`; and `DomainDataModule`'s `seed`,
             `classes`, `positive`, `label_map`, `images`, `image_size` and column names.
     """
+    device = choose_device(device)
     chosen = Settings.gather(config, {"source": source, "target": target, **settings})
     folder = ResultFolder(out, FILES, overwrite, chosen.inputs(config))
     data, source = _read(chosen)
     with keeping_memory(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(chosen.seed)
         encoder = build_encoder(chosen.recipe.backbones, chosen.pretrained, 0, chosen.image_size)
-        trained = train(chosen, data, source, encoder)
+        trained = train(chosen, data, source, encoder, device)
         evidence = _assess(trained, chosen, data, source)
     with folder.writing() as scratch:
         save_predictor(scratch / "model.ckpt", trained.candidates[trained.chosen].predictor.cpu())

@@ -19,7 +19,6 @@ from dermadapt.model.encoder import Encoder, Tops
 from dermadapt.model.network import Standardise
 from dermadapt.model.outputs import warnings_of
 from dermadapt.model.predictor import Predictor
-from dermadapt.model.support import best_device
 from dermadapt.progress import task
 from dermadapt.strategies import Neck
 from dermadapt.workflows.adapt.decision import ClassMix, choose_mix, choose_threshold
@@ -90,11 +89,15 @@ class _Domain:
 
 @torch.no_grad()
 def train(
-    settings: Settings, data: DomainDataModule, images: ImageSet, encoder: Encoder
+    settings: Settings,
+    data: DomainDataModule,
+    images: ImageSet,
+    encoder: Encoder,
+    device: torch.device,
 ) -> Trained:
     """Fit heads to these source images, adapt them to the target, and finish both models."""
     recipe, labels = settings.recipe, torch.tensor(images.labels)
-    base = Predictor(encoder, _LINEAR, data.classes, ("plain",)).to(best_device())
+    base = Predictor(encoder, _LINEAR, data.classes, ("plain",)).to(device)
     base.trained_on = data.source_marks()
     base.serve(data, Needs())
     view_weights = [1 - recipe.camera_weight, recipe.camera_weight]
@@ -102,7 +105,7 @@ def train(
     source, target = _standardised_features(base, data, images, weights)
     folds = _folds(images, recipe.folds, settings.seed)
     pictures = PixelInputs(data.pixels, base.side, None).fixed(images.sample(_PICTURES).keys)
-    base.screen = fit_screen(source.features, folds[0], target.features, pictures).to(best_device())
+    base.screen = fit_screen(source.features, folds[0], target.features, pictures).to(device)
     target = _without_warnings(base, data, target)
 
     assert isinstance(encoder.trainable, Tops)

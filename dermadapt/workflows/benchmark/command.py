@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 
 from dermadapt.data.datamodule import Needs
+from dermadapt.devices import Device, choose_device
 from dermadapt.errors import InputError, counted
 from dermadapt.files import StrPath, check_writable, locked
 from dermadapt.model.speed import keeping_memory
-from dermadapt.model.support import best_device
 from dermadapt.plain import plain_arguments
 from dermadapt.progress import log_info, task
 from dermadapt.workflows.benchmark.config import GridConfig
@@ -50,6 +51,8 @@ def benchmark(
     config: StrPath | dict[str, Any] | None = None,
     out: StrPath = "benchmark",
     dry_run: bool = False,
+    *,
+    device: Device = "auto",
 ) -> Benchmark:
     """Run what the grid still lacks, and write `results.csv` and `report.html`.
 
@@ -57,31 +60,35 @@ def benchmark(
         config: A YAML file, or its contents. Without it, the report is rebuilt from `results.csv`.
         out: The folder. Finished runs in it are never repeated, and never deleted.
         dry_run: Write nothing to it. Only count the runs left and estimate their time.
+        device: `cpu`, `cuda` for all GPUs, `cuda:1` or `mps`. `auto` follows the config's
+            `trainer.accelerator`, or else takes the best device.
     """
     folder = Path(out).expanduser().absolute()
     check_writable(folder)
     if config is None:
         if dry_run:
             raise InputError("A dry run needs a grid. Give --config, or leave --dry_run out.")
+        if device != "auto":
+            raise InputError("Rebuilding a report needs no device. Leave --device out.")
         return _rebuild(folder)
     check_replaceable(folder, [RESULTS, REPORT])
     make_importable(Path.cwd())
     grid = parse_as(GridConfig, config if isinstance(config, dict) else read_yaml(config))
+    grid = grid.on(device)
+    here = choose_device("auto" if grid.is_remote and not dry_run else grid.device)
     bench = Workbench()
-    plan = make_plan(grid, folder / "runs", bench)
+    plan = make_plan(grid, folder / "runs", bench, here)
     is_light = all(job.variant.config.model.trainable_blocks == 0 for job in plan.jobs)
-    executor = Executor.of(grid.executor or {}, is_light)
+    executor = Executor.of(grid.executor or {}, is_light, here)
     log_info(
         f"{counted(len(plan.runs), 'run')} in the grid; {counted(len(plan.jobs), 'training')} left."
     )
     if dry_run:
         # Workers on a CPU share the cores that the timing used. Others each bring a device.
-        side_by_side = (
-            1 if best_device().type == "cpu" and not executor.cluster else executor.workers
-        )
+        side_by_side = 1 if here.type == "cpu" and not executor.cluster else executor.workers
         seconds = estimate_seconds(plan.jobs, bench) / side_by_side
         return replace(_state(plan, grid.criterion), failures=[], seconds_left=seconds)
-    _prepare(plan.jobs, bench, with_features=executor.cluster != "slurm")
+    _prepare(plan.jobs, bench, None if grid.is_remote else here)
     with locked(folder / _LOCK, wait=False):
         if plan.jobs:
             # Asked again, since an earlier command's cluster tasks may have finished some by now.
@@ -112,8 +119,8 @@ def _rebuild(folder: Path) -> Benchmark:
     return Benchmark(results, len(results) // results["selection"].nunique())
 
 
-def _prepare(jobs: Sequence[Job], bench: Workbench, with_features: bool) -> None:
-    """Decode images and fill the cache here, on all cores, so that bad data fails at once."""
+def _prepare(jobs: Sequence[Job], bench: Workbench, device: torch.device | None) -> None:
+    """Decode the images now, so that bad data fails at once. With a device, cache features too."""
     inputs = {(job.variant.inputs, *job.results): job for job in jobs}
     for job in inputs.values():
         model, datas, _ = bench.assemble(job)
@@ -121,8 +128,8 @@ def _prepare(jobs: Sequence[Job], bench: Workbench, with_features: bool) -> None
         for data in datas:
             data.serve(Needs(frozen=model.blueprint.trainable_blocks is not None))
             splits = data.splits
-            if with_features and encoder is not None and encoder.prefix is not None:
-                data.extractor = encoder.prefix.to(best_device()).extractor(model.blueprint.views)
+            if device is not None and encoder is not None and encoder.prefix is not None:
+                data.extractor = encoder.prefix.to(device).extractor(model.blueprint.views)
                 with keeping_memory():
                     data.inputs_for([splits.train, splits.validation, splits.predict])
                 encoder.prefix.cpu()

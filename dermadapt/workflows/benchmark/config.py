@@ -3,7 +3,7 @@
 import inspect
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cache, cached_property
 from pathlib import Path
@@ -13,6 +13,7 @@ from jsonargparse import Namespace
 from lightning import Trainer
 
 from dermadapt.data.datamodule import DomainDataModule
+from dermadapt.devices import Device, parse_device, trainer_device
 from dermadapt.errors import InputError, check_at_least, short_list
 from dermadapt.model.adapter import DomainAdapter
 from dermadapt.workflows.configs import ConfigParser, complete_training, explained
@@ -55,6 +56,28 @@ class GridConfig:
                 f"criterion must be one of {short_list(CRITERIA, 9)}, not {self.criterion}."
             )
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether the runs go to a cluster, whose devices cannot be known here."""
+        return (self.executor or {}).get("cluster") == "slurm"
+
+    @property
+    def device(self) -> str:
+        """The device that the `trainer` section names, or `auto`."""
+        trainer = self.trainer or {}
+        kind, numbers = trainer.get("accelerator"), trainer.get("devices")
+        if kind == "cuda" and isinstance(numbers, list) and len(numbers) == 1:
+            return f"cuda:{numbers[0]}"
+        return kind if kind in ("cpu", "cuda", "mps") else "auto"
+
+    def on(self, device: Device) -> "GridConfig":
+        """This grid with its `trainer` section on that device, unless that is `auto`."""
+        if device == "auto":
+            return self
+        return replace(
+            self, trainer={**(self.trainer or {}), **trainer_device(parse_device(device))}
+        )
+
     def named_targets(self) -> dict[str, str]:
         """Each target under its name, which is its file's unless the config gives one."""
         if isinstance(self.targets, dict):
@@ -92,7 +115,8 @@ class GridConfig:
             )
         if any(self.target_sizes) and sections["data"].get("max_target") is not None:
             raise InputError("target_sizes takes the place of data.max_target. Leave one out.")
-        if sections["trainer"].get("devices", 1) != 1:
+        devices = sections["trainer"].get("devices", 1)
+        if (len(devices) if isinstance(devices, list) else devices) != 1:
             raise InputError("A benchmark's run takes one device. Set executor.workers instead.")
         complete_training(parsed := _parser().parse_object(sections))
         return Variant(name, label or _backbone_name(self.model or {}), parsed)
@@ -125,6 +149,7 @@ class Variant:
         """All that can change a result, defaults included, as plain data."""
         settings = json.loads(json.dumps(_with_text_keys(self.config), default=_spelled))
         del settings["data"]["num_workers"]
+        del settings["trainer"]["accelerator"], settings["trainer"]["devices"]
         return {section: settings[section] for section in SECTIONS}
 
 

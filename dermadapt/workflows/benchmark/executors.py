@@ -34,14 +34,16 @@ class Executor:
         workers: How many run at once.
         cluster: submitit's name for a cluster, or `None` for processes on this machine.
         parameters: Passed to submitit.
+        gpus: How many GPUs of this machine are dealt out to the workers.
     """
 
     workers: int
     cluster: str | None
     parameters: dict[str, Any]
+    gpus: int
 
     @classmethod
-    def of(cls, section: dict[str, Any], is_light: bool) -> "Executor":
+    def of(cls, section: dict[str, Any], is_light: bool, device: torch.device) -> "Executor":
         """Read the `executor` section. Light jobs, on frozen features, get a core each."""
         parameters = dict(section)
         cluster, workers = parameters.pop("cluster", None), parameters.pop("workers", None)
@@ -53,16 +55,18 @@ class Executor:
             raise InputError(f"executor.cluster must be slurm or local, not {cluster}.")
         if cluster is not None and not find_spec("submitit"):
             raise missing_extra("Running on a cluster", "slurm")
+        gpus = torch.cuda.device_count() if device == torch.device("cuda") else 0
         if workers is None:
             cores = min(8, usable_cores()) if is_light else max(1, usable_cores() // 8)
-            workers = _CLUSTER_TASKS if cluster == "slurm" else torch.cuda.device_count() or cores
+            local = cores if device.type == "cpu" else gpus or 1
+            workers = _CLUSTER_TASKS if cluster == "slurm" else local
         if not isinstance(workers, int) or workers < 1:
             raise InputError(f"executor.workers must be a whole number above 0, not {workers}.")
         if "slurm_time" in parameters:
             if "timeout_min" in parameters:
                 raise InputError("slurm_time and timeout_min are one limit. Leave one out.")
             parameters["slurm_time"] = _minutes(parameters["slurm_time"])
-        return cls(workers, cluster, parameters)
+        return cls(workers, cluster, parameters, gpus)
 
     def run(self, jobs: Sequence[Job], logs: Path, advance: Advance) -> None:
         """Return once every job has a result or a log of its failure."""
@@ -87,7 +91,7 @@ class Executor:
     def _environment(self, number: int) -> dict[str, str]:
         threads = str(max(1, usable_cores() // self.workers))
         environment = {f"{name}_NUM_THREADS": threads for name in ("OMP", "MKL", "OPENBLAS")}
-        if gpus := torch.cuda.device_count():
+        if gpus := self.gpus:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus))))
             environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[number % gpus]
         return environment

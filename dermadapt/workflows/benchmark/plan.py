@@ -11,7 +11,6 @@ import torch
 from dermadapt.data.datamodule import DomainDataModule, DomainLike
 from dermadapt.errors import InputError
 from dermadapt.model.adapter import DomainAdapter
-from dermadapt.model.support import best_device
 from dermadapt.workflows.benchmark.config import GridConfig
 from dermadapt.workflows.benchmark.identity import (
     digest,
@@ -32,7 +31,7 @@ class Plan:
     jobs: list[Job]
 
 
-def make_plan(config: GridConfig, folder: Path, bench: Workbench) -> Plan:
+def make_plan(config: GridConfig, folder: Path, bench: Workbench, device: torch.device) -> Plan:
     """Read the domains and methods, and compare the grid with the results saved in `folder`."""
     sources = (config.source,) if isinstance(config.source, str) else tuple(config.source)
     targets, digest_of, stamp_of = config.named_targets(), cache(domain_digest), cache(stamp)
@@ -54,7 +53,7 @@ def make_plan(config: GridConfig, folder: Path, bench: Workbench) -> Plan:
         stamps = set(filter(None, map(stamp_of, (*code.values(), *sources))))
         common = digest(
             variant_digest(variant, model, code),
-            _trains_in_bfloat16(model, trainer, config),
+            _trains_in_bfloat16(model, trainer, device) and not config.is_remote,
             [digest_of(read[path]) for path in sources],
             config.folds,
         )
@@ -80,8 +79,9 @@ def make_plan(config: GridConfig, folder: Path, bench: Workbench) -> Plan:
     return Plan(runs, ordered)
 
 
-def _trains_in_bfloat16(model: DomainAdapter, trainer: dict[str, Any], config: GridConfig) -> bool:
-    """Whether this machine's processor changes the precision. A cluster's cannot be known here."""
-    device = torch.device("cpu") if trainer.get("accelerator") == "cpu" else best_device()
-    is_here = (config.executor or {}).get("cluster") != "slurm"
-    return is_here and model.uses_bfloat16(device, trainer.get("precision", "32-true"))
+def _trains_in_bfloat16(
+    model: DomainAdapter, trainer: dict[str, Any], device: torch.device
+) -> bool:
+    """Whether this machine's CPU changes the precision."""
+    device = torch.device("cpu") if trainer.get("accelerator") == "cpu" else device
+    return model.uses_bfloat16(device, trainer.get("precision", "32-true"))
