@@ -1,9 +1,10 @@
 """Spreads work that releases the GIL over this process's cores."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+
+import loky
 
 from dermadapt.progress import track
 
@@ -24,5 +25,5 @@ def in_threads(work: Callable[[str], T], items: Sequence[str], description: str)
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores left to this process by its affinity, its container and `LOKY_MAX_CPU_COUNT`."""
+    return int(loky.cpu_count())

@@ -16,7 +16,8 @@ from dermadapt import InputError, benchmark
 from dermadapt.model import adapter
 from dermadapt.reading.study import published
 from dermadapt.reports import tables
-from dermadapt.workflows.benchmark import executors, identity
+from dermadapt.threads import usable_cores
+from dermadapt.workflows.benchmark import executors, identity, workers
 from dermadapt.workflows.benchmark.config import GridConfig
 from dermadapt.workflows.benchmark.plan import make_plan
 from dermadapt.workflows.benchmark.results import read_results
@@ -25,7 +26,7 @@ from dermadapt.workflows.configs import read_yaml
 
 CPU = torch.device("cpu")
 MINE = """
-import os
+import os, signal
 from dermadapt import Strategy
 from my_settings import FACTOR
 
@@ -38,6 +39,14 @@ class Edits(Gap):
     def after_step(self, network):
         with open("nevi.csv", "a") as table:
             print(file=table)
+
+class Preempted(Gap):
+    # With a file named `preempt`, it sends itself and its task the signal that SLURM sends first.
+    def after_step(self, network):
+        if os.path.exists("preempt"):
+            os.remove("preempt")
+            os.kill(os.getppid(), signal.SIGTERM)
+            os.kill(os.getpid(), signal.SIGTERM)
 
 class Raises(Strategy):
     def loss(self, source, target):
@@ -164,14 +173,10 @@ def test_a_slurm_time_means_what_it_means_to_slurm():
     assert executor.parameters == {"slurm_time": 720}
 
 
-def test_a_killed_benchmark_goes_on_to_the_results_of_an_unbroken_one(grid, monkeypatch):
-    # With a core for each worker, every executor computes on one thread, and so rounds alike.
-    grid |= {"targets": ["A.csv"], "seeds": [0, 1], "executor": {"workers": 2}}
-    monkeypatch.setattr(executors, "usable_cores", lambda: 2)
-    code = (
-        "from dermadapt.workflows.benchmark import executors; executors.usable_cores = lambda: 2;"
-        "from dermadapt import benchmark; benchmark('grid.yaml', 'out')"
-    )
+def test_a_killed_benchmark_and_a_preempted_one_end_with_the_same_results(grid):
+    grid |= {"targets": ["A.csv"], "seeds": [0, 1], "executor": {"workers": 1}}
+    grid["methods"] = ["SourceOnly", "mine.Preempted"]
+    code = "from dermadapt import benchmark; benchmark('grid.yaml', 'out')"
     written(grid)
     process = subprocess.Popen([sys.executable, "-c", code])
     while len(saved()) < 2 and process.poll() is None:
@@ -180,10 +185,24 @@ def test_a_killed_benchmark_goes_on_to_the_results_of_an_unbroken_one(grid, monk
     assert process.wait() != 0 and 2 <= len(before := saved()) < 8
     resumed = benchmark(grid, "out").results.drop(columns="seconds")
     assert {path: saved()[path] for path in list(before)} == before
-    # The unbroken one runs through submitit, which must give the same too.
     pytest.importorskip("submitit", reason="needs the slurm extra")
-    unbroken = benchmark({**grid, "executor": {"cluster": "local", "workers": 1}}, "unbroken")
-    pd.testing.assert_frame_equal(resumed, unbroken.results.drop(columns="seconds"))
+    Path("preempt").touch()
+    submitted = benchmark({**grid, "executor": {"cluster": "local", "workers": 1}}, "submitted")
+    assert not Path("preempt").exists() and not submitted.failures
+    pd.testing.assert_frame_equal(resumed, submitted.results.drop(columns="seconds"))
+
+
+@pytest.mark.parametrize(("limit", "threads"), [(16, "4"), (1, "1")])
+def test_workers_divide_the_cores_and_gpus_and_keep_a_lower_limit(limit, threads, monkeypatch):
+    monkeypatch.setattr(workers, "usable_cores", lambda: 16)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: limit)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    environments = workers.divide_machine(workers=4, gpus=2)
+    assert [one["CUDA_VISIBLE_DEVICES"] for one in environments] == ["3", "5", "3", "5"]
+    assert {one["OMP_NUM_THREADS"] for one in environments} == {threads}
+    for name, value in workers.divide_machine(workers=16, gpus=0)[0].items():
+        monkeypatch.setenv(name, value)
+    assert usable_cores() == 1
 
 
 def test_failed_runs_are_reported_and_leave_the_rest_going(grid, command):

@@ -1,27 +1,24 @@
-"""Spreads jobs over this machine's cores or GPUs, or over a cluster."""
+"""A benchmark's `executor` section: run the jobs on this machine, or submit them to a cluster."""
 
 import math
-import os
 import re
+import signal
 import sys
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from queue import Empty, SimpleQueue
-from typing import Any
 
 import torch
-from loky import ProcessPoolExecutor
 
 from dermadapt.errors import InputError, missing_extra, short_list
 from dermadapt.progress import Advance
 from dermadapt.threads import usable_cores
-from dermadapt.workflows.benchmark.runs import Job, log_failure, run_in_worker
+from dermadapt.workflows.benchmark.runs import Job, log_failure
+from dermadapt.workflows.benchmark.workers import Environment, divide_machine, run_jobs
 
 _CLUSTER_TASKS = 100
 
@@ -39,11 +36,11 @@ class Executor:
 
     workers: int
     cluster: str | None
-    parameters: dict[str, Any]
+    parameters: dict[str, object]
     gpus: int
 
     @classmethod
-    def of(cls, section: dict[str, Any], is_light: bool, device: torch.device) -> "Executor":
+    def of(cls, section: dict[str, object], is_light: bool, device: torch.device) -> "Executor":
         """Read the `executor` section. Light jobs, on frozen features, get a core each."""
         parameters = dict(section)
         cluster, workers = parameters.pop("cluster", None), parameters.pop("workers", None)
@@ -71,30 +68,9 @@ class Executor:
     def run(self, jobs: Sequence[Job], logs: Path, advance: Advance) -> None:
         """Return once every job has a result or a log of its failure."""
         if self.cluster is None:
-            self._run_here(jobs, advance)
+            run_jobs(jobs, divide_machine(self.workers, self.gpus), advance)
         else:
             self._submit(jobs, logs, advance)
-
-    def _run_here(self, jobs: Sequence[Job], advance: Advance) -> None:
-        waiting: SimpleQueue[Job] = SimpleQueue()
-        for job in jobs:
-            waiting.put(job)
-        slots = [_Slot(self._environment(number)) for number in range(min(self.workers, len(jobs)))]
-        with ThreadPoolExecutor(len(slots)) as threads:
-            try:
-                for done in [threads.submit(slot.drain, waiting, advance) for slot in slots]:
-                    done.result()
-            finally:
-                for slot in slots:
-                    slot.close()
-
-    def _environment(self, number: int) -> dict[str, str]:
-        threads = str(max(1, usable_cores() // self.workers))
-        environment = {f"{name}_NUM_THREADS": threads for name in ("OMP", "MKL", "OPENBLAS")}
-        if gpus := self.gpus:
-            visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus))))
-            environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[number % gpus]
-        return environment
 
     def _submit(self, jobs: Sequence[Job], logs: Path, advance: Advance) -> None:
         import submitit
@@ -104,9 +80,14 @@ class Executor:
             executor.update_parameters(**{"timeout_min": 24 * 60, **self.parameters})
         except (AssertionError, NameError, RuntimeError, ValueError) as error:
             raise InputError(f"submitit refuses the executor section: {error}") from error
-        shares = [jobs[start :: self.workers] for start in range(min(self.workers, len(jobs)))]
+        batches = [jobs[start :: self.workers] for start in range(min(self.workers, len(jobs)))]
+        # SLURM gives each task its cores and GPUs itself.
+        is_local = self.cluster == "local"
+        environments = divide_machine(self.workers, self.gpus) if is_local else [{}] * self.workers
         try:
-            tasks = executor.map_array(partial(_run_on_node, paths=sys.path), shares)
+            tasks = executor.map_array(
+                partial(_run_on_node, paths=sys.path), batches, environments[: len(batches)]
+            )
         except submitit.core.utils.FailedJobError as error:
             raise InputError(
                 f"The cluster refused the jobs ({str(error).strip()}). Mend the executor section."
@@ -123,9 +104,9 @@ class Executor:
             for task in tasks:
                 task.cancel(check=False)
             raise
-        for task, share in zip(tasks, shares, strict=True):
+        for task, batch in zip(tasks, batches, strict=True):
             if (failure := task.exception()) is not None:
-                for job in share:
+                for job in batch:
                     log_failure(job, f"{failure}\nThe cluster's task {task.job_id} did not finish.")
 
 
@@ -143,50 +124,15 @@ def _minutes(limit: object) -> int:
     return int(days or 0) * 24 * 60 + math.ceil(seconds / 60)
 
 
-def _run_on_node(jobs: Sequence[Job], paths: list[str]) -> None:
+def _run_on_node(jobs: Sequence[Job], environment: Environment, paths: list[str]) -> None:
+    """A cluster's task. It trains in a child, so that Lightning cannot take submitit's signals."""
     sys.path += [path for path in paths if path not in sys.path]
-    run_in_worker(jobs)
-
-
-class _Slot:
-    """One worker process, which is replaced if a job kills it."""
-
-    def __init__(self, environment: dict[str, str]) -> None:
-        self.environment, self.closed = environment, False
-        self.process = self._start()
-
-    def _start(self) -> Any:
-        return ProcessPoolExecutor(
-            1, env=self.environment, initializer=_follow, initargs=[os.getpid()]
-        )
-
-    def drain(self, waiting: "SimpleQueue[Job]", advance: Advance) -> None:
-        while not self.closed:
-            try:
-                job = waiting.get_nowait()
-            except Empty:
-                return
-            try:
-                self.process.submit(run_in_worker, [job]).result()
-            except BrokenExecutor as error:
-                if self.closed:
-                    return
-                log_failure(job, f"{error}\nThe run's process died, perhaps for lack of memory.")
-                self.process = self._start()
-            advance(1)
-
-    def close(self) -> None:
-        self.closed = True
-        self.process.shutdown(kill_workers=True)
-
-
-def _follow(parent: int) -> None:
-    """End this worker when the benchmark does, even if that is killed outright."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    if os.name == "posix":
-        threading.Thread(target=watch, daemon=True).start()
+    # SLURM preempts with SIGTERM, which also stops the child's run, and then with the signal on
+    # which submitit requeues. A task that ended between the two would never be requeued.
+    terminated = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    while True:
+        run_jobs(jobs, [environment], lambda _count: None)
+        if not terminated.is_set():
+            return
+        terminated.clear()
