@@ -115,6 +115,19 @@ def test_agrees_with_its_definition(name, seed):
     )
 
 
+def test_bsp_needs_no_eigensolver_on_the_device():
+    class OnAppleGPU(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            assert function is not torch.linalg.eigh, "not implemented for this device"
+            result = super().__torch_function__(function, types, args, kwargs)
+            return result.as_subclass(torch.Tensor) if function is torch.Tensor.cpu else result
+
+    features = torch.randn(4, 3, generator=torch.Generator().manual_seed(0))
+    moved = features.as_subclass(OnAppleGPU)
+    assert losses.bsp(moved, moved) == losses.bsp(features, features)
+
+
 def test_bsp_is_dann_plus_its_penalty():
     torch.manual_seed(0)
     source, target = (Outputs(torch.randn(4, 3), torch.randn(4, 2)) for _ in range(2))
