@@ -67,7 +67,7 @@ def test_fit_validate_test_and_predict_with_everything_replaced_from_yaml(clinic
     predict = ["predict", "--ckpt_path", checkpoint, "--data.target", clinics[1]]
     assert command(*predict)[0] == 0 and command(*predict)[0] == 1
     table = pd.read_csv("predictions.csv")
-    assert list(table) == ["image", "p_melanoma", "p_nevus", "prediction"]
+    assert list(table) == ["image", "p_melanoma", "p_nevus", "prediction", "flagged", "warning"]
     assert list(table.image) == list(pd.read_csv(clinics[1]).image)
 
 
@@ -89,6 +89,7 @@ def test_fit_validate_test_and_predict_with_everything_replaced_from_yaml(clinic
         (["--config=tabs.yaml"], "no tabs"),
         (["--config=empty.yaml"], "empty.yaml is empty"),
         (["--config=blank.yaml"], "data.batch_size has no value"),
+        (["--config={model: {backbone: }}"], "model.backbone has no value"),
         (["--config=nested.yaml"], "weight has no value"),
         (["--config=unquoted.yaml"], "in quotes"),
         (["--config=twice.yaml"], "model is given twice"),
@@ -154,7 +155,8 @@ def test_configs_read_as_windows_saves_them_and_as_people_mean_them(encoding, co
 def test_an_option_that_would_do_nothing_is_refused(clinics, command):
     trained = [*TINY_FLAGS, "--model.strategy=MCC", "--data.target", clinics[1], "--model.lr=0.1"]
     trained += ["--label_map", "{nevus: benign}"]
-    assert command("fit", *trained, "--data.source", clinics[0], "--trainer.max_steps=1")[0] == 0
+    trained += ["--trainer.max_steps=1", "--trainer.enable_model_summary=false"]
+    assert command("fit", *trained, "--data.source", clinics[0])[0] == 0
     (checkpoint,) = Path().glob("lightning_logs/*/checkpoints/*")
     assert torch.load(checkpoint)["dermadapt"]["classes"] == ["benign", "melanoma"]
     assert command("test", "--ckpt_path", checkpoint, *trained)[0] == 0
@@ -164,6 +166,10 @@ def test_an_option_that_would_do_nothing_is_refused(clinics, command):
         ("fit", "--data.folds=3", "needs --data.fold"),
         ("test", "--model.strategy=DANN", "no effect on test"),
         ("test", "--model.backbone=test_vit", "brings its own backbones"),
+        ("test", "--trainer.max_epochs=5", "no effect on test"),
+        ("validate", "--trainer.gradient_clip_val=1", "no effect on validate"),
+        ("predict", "--trainer.limit_test_batches=1", "no effect on predict"),
+        ("fit", "--trainer.limit_test_batches=1", "no effect on fit"),
         ("predict", "--data.max_target=5", "no effect on predict"),
     ]:
         status, printed = command(

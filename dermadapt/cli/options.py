@@ -1,4 +1,4 @@
-"""Prepares the arguments of `fit`, `validate`, `test` and `predict`, and refuses idle ones."""
+"""Prepares the arguments of `fit`, `validate`, `test` and `predict`, and refuses unused ones."""
 
 import json
 from argparse import SUPPRESS, ArgumentParser
@@ -21,11 +21,21 @@ _TRAINING = [
     *("model.backbone_lr_scale", "model.label_smoothing", "model.cpu_bfloat16"),
     *("data.steps_per_epoch", "data.augment", "data.balance"),
 ]
-_SAMPLING = ["data.validation_share", "data.max_per_class", "data.max_target"]
+_TRAINING += [
+    *("trainer.max_epochs", "trainer.min_epochs", "trainer.max_steps", "trainer.min_steps"),
+    *("trainer.max_time", "trainer.limit_train_batches", "trainer.accumulate_grad_batches"),
+    *("trainer.gradient_clip_val", "trainer.gradient_clip_algorithm", "trainer.sync_batchnorm"),
+    *("trainer.val_check_interval", "trainer.check_val_every_n_epoch"),
+    *("trainer.num_sanity_val_steps", "trainer.reload_dataloaders_every_n_epochs"),
+    *("trainer.enable_checkpointing", "trainer.enable_model_summary"),
+]
+_VALIDATION = ["data.validation_share", "data.max_per_class", "data.max_target"]
+_VALIDATION += ["trainer.limit_val_batches", "trainer.overfit_batches"]
+_TEST, _PREDICT = "trainer.limit_test_batches", "trainer.limit_predict_batches"
 _UNUSED = {
-    "validate": _TRAINING,
-    "test": [*_TRAINING, *_SAMPLING],
-    "predict": [*_TRAINING, *_SAMPLING, "data.fold", "data.folds"],
+    "validate": [*_TRAINING, _TEST, _PREDICT],
+    "test": [*_TRAINING, *_VALIDATION, _PREDICT],
+    "predict": [*_TRAINING, *_VALIDATION, _TEST, "data.fold", "data.folds"],
 }
 
 
@@ -76,17 +86,26 @@ class Arguments:
             raise InputError(f"--{idle} {pair} --data.fold. Leave it out, or change that.")
         for option in self.typed:
             name = ".".join(option.split(".")[:2])
+            if command == "fit" and name in (_TEST, _PREDICT):
+                raise InputError(f"--{option} has no effect on fit. Leave it out.")
             if name not in _UNUSED.get(command, ()):
                 continue
             value = list(model.strategies) if name == "model.strategy" else config[name]
-            if name == "model.pretrained" and value is False:
-                continue  # No weights are fetched, as asked.
-            trained = read_checkpoint(config.ckpt_path, mmap=True).get(SETTINGS_KEY, {})
-            if trained.get(option, ...) != value:
+            if name.startswith(("model.pretrained", "trainer.")) and value in (False, None):
+                continue  # It asks for something not to happen, and that does not happen.
+            if _trained_with(config.ckpt_path).get(option, ...) != value:
                 raise InputError(
                     f"--{option} has no effect on {command}, which uses the checkpoint as it was "
                     "trained. Leave it out, or give it to fit."
                 )
+
+
+def _trained_with(path: str) -> dict[str, object]:
+    """The options that a checkpoint records, with their values."""
+    checkpoint = read_checkpoint(path, mmap=True)
+    epochs, steps = checkpoint.get("epoch", -1) + 1, checkpoint.get("global_step")
+    length = {"trainer.max_epochs": epochs, "trainer.max_steps": steps}
+    return {**length, **checkpoint.get(SETTINGS_KEY, {})}
 
 
 def _spelled_out(arguments: list[str]) -> list[str]:

@@ -4,11 +4,16 @@ import logging
 import os
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.callbacks import ProgressBar, RichProgressBar
-from lightning.pytorch.cli import LightningCLI, SaveConfigCallback
+from lightning.pytorch.cli import (
+    ArgsType,
+    LightningArgumentParser,
+    LightningCLI,
+    SaveConfigCallback,
+)
 
 from dermadapt.cli.options import Arguments
 from dermadapt.cli.terminal import show
@@ -46,18 +51,22 @@ class _Commands(LightningCLI):
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
             save_config_callback=_SaveConfig,
+            save_config_kwargs={"save_to_log_dir": False},
         )
 
-    def add_arguments_to_parser(self, parser: Any) -> None:
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         if self.arguments.words[0] == "predict":
             parser.add_argument("--out", type=str, default="predictions.csv", help="A CSV file.")
             parser.add_argument("--overwrite", action="store_true", help="Replace --out.")
 
-    def _parse_ckpt_path(self) -> None:
-        """A checkpoint has no say in the settings, or in what is imported."""
+    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        super().parse_arguments(parser, args)
+        # Lightning would next read settings from the checkpoint and import the classes they name.
+        self.checkpoint = self.config[self.config.subcommand].pop("ckpt_path")
 
     def before_instantiate_classes(self) -> None:
         config = self.config[self.subcommand]
+        config.ckpt_path = self.checkpoint
         if self.subcommand == "fit":
             complete_training(config)
             return
@@ -79,18 +88,18 @@ class _Commands(LightningCLI):
         assert self.subcommand is not None
         self.arguments.refuse_unused(self.subcommand, self.config[self.subcommand], self.model)
 
-    def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Callback]) -> Trainer:
-        if self.subcommand != "fit" and config["logger"] is None:
-            config["logger"] = False
+    def instantiate_trainer(self, **kwargs: object) -> Trainer:
+        settings = self.config_init[self.subcommand].trainer
+        given = settings.callbacks or []
+        callbacks = [*given] if isinstance(given, list) else [given]
+        if self.subcommand != "fit" and settings.logger is None:
+            kwargs["logger"] = False
         if self.subcommand == "predict":
             callbacks.append(_PredictionWriter(self.result))
-        given = (
-            config["callbacks"] if isinstance(config["callbacks"], list) else [config["callbacks"]]
-        )
-        has_bar = any(isinstance(callback, ProgressBar) for callback in given)
-        if config["enable_progress_bar"] is not False and not has_bar and not config["barebones"]:
+        has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+        if settings.enable_progress_bar is not False and not has_bar and not settings.barebones:
             callbacks.append(_Bar())
-        return super()._instantiate_trainer(config, callbacks)
+        return super().instantiate_trainer(**kwargs, callbacks=callbacks)
 
     def after_fit(self) -> None:
         path = getattr(self.trainer.checkpoint_callback, "best_model_path", "")
@@ -99,24 +108,33 @@ class _Commands(LightningCLI):
 
 
 class _SaveConfig(SaveConfigCallback):
-    """Saves the config under a free name. Without a logger, its folder is the user's own."""
+    """Saves the config as UTF-8 under a free name. Without a logger, the folder is the user's."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        folder = trainer.log_dir or ""
-        names = (f"config-v{number}.yaml" if number else "config.yaml" for number in count())
-        self.config_filename = next(n for n in names if not os.path.lexists(Path(folder, n)))
-        self.overwrite = "://" in folder
+        self.folder = trainer.log_dir or ""  # Every rank must ask, since the answer is broadcast.
         super().setup(trainer, pl_module, stage)
-        if trainer.is_global_zero:
-            show(f"Config: {os.path.join(folder, self.config_filename)}")
+
+    def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        storage = get_filesystem(self.folder)
+        names = (f"config-v{number}.yaml" if number else "config.yaml" for number in count())
+        paths = (os.path.join(self.folder, name) for name in names)
+        path = next(path for path in paths if not storage.lexists(path))
+        storage.makedirs(self.folder, exist_ok=True)
+        storage.pipe_file(path, self.parser.dump(self.config, skip_unset=False).encode())
+        show(f"Config: {path}")
 
 
 class _Bar(RichProgressBar):
-    def _get_train_description(self, current_epoch: int) -> str:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_epoch_start(trainer, pl_module)
         # Lightning shows "Epoch 1/-2" for a run whose length is in steps.
-        return super()._get_train_description(current_epoch).replace("/-2", "")
+        if trainer.max_epochs == -1 and self.progress and self.train_progress_bar_id is not None:
+            title = f"Epoch {trainer.current_epoch}".ljust(len(self.validation_description))
+            self.progress.update(self.train_progress_bar_id, description=title)
 
-    def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
+    def get_metrics(
+        self, trainer: Trainer, pl_module: LightningModule
+    ) -> dict[str, int | str | float | dict[str, float]]:
         metrics = super().get_metrics(trainer, pl_module)
         return {name: value for name, value in metrics.items() if name != "v_num"}
 

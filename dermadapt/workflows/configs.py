@@ -5,8 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import NoneType
-from typing import Any, NoReturn, TypeVar, get_args
+from typing import Any, NoReturn, TypeVar
 
 import yaml
 from jsonargparse import Namespace
@@ -75,14 +74,9 @@ def make_importable(folder: Path) -> None:
 class ConfigParser(LightningArgumentParser):
     """Lightning's parser, with errors that give the cause and no page of usage."""
 
-    def validate(self, config: Namespace, *more: Any, **options: Any) -> None:
+    def validate(self, namespace: Namespace, *more: Any, **options: Any) -> None:
         """Also refuse a setting that was left blank, which would pass as `None` for any type."""
-        super().validate(config, *more, **options)
-        for action in self._actions:
-            kind = getattr(action, "_typehint", Any)
-            may_be_none = action.default is None or kind is Any or NoneType in get_args(kind)
-            if not may_be_none and config.get(action.dest, ...) is None:
-                raise InputError(f"{action.dest} has no value. Give it one, or remove its line.")
+        super().validate(namespace, *more, **{**options, "skip_unset": False})
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Raise an `InputError`."""
@@ -90,6 +84,8 @@ class ConfigParser(LightningArgumentParser):
 
 
 def _condensed(message: str) -> str:
+    if blank := re.match(r'.*key "([\w.]+)".* value: None$', message, re.DOTALL | re.MULTILINE):
+        return f"{blank[1]} has no value. Give it one, or remove its line."
     # For a setting that takes several types, the parser lists why each of them did not fit.
     lines = [line.strip(" -:") for line in message.splitlines()]
     noise = r"Does not validate|Subtypes|Errors|Given value type|Expected a <class|Problem with|$"
@@ -113,7 +109,7 @@ def parse_as(kind: type[T], settings: dict[str, Any]) -> T:
     parser = ConfigParser(default_env=False)
     parser.add_class_arguments(kind, fail_untyped=False)
     with explained():
-        return kind(**vars(parser.instantiate_classes(parser.parse_object(settings))))
+        return kind(**vars(parser.instantiate(parser.parse_object(settings))))
 
 
 def complete_training(config: Namespace) -> None:

@@ -133,7 +133,7 @@ class Variant:
     def build(self) -> tuple[DomainAdapter, dict[str, Any], dict[str, Any]]:
         """A fresh model, and the arguments of its DataModule and its Trainer."""
         with explained():
-            built = _parser().instantiate_classes(self.config)
+            built = _parser().instantiate(self.config)
         defaults = _defaults().trainer
         trainer = {k: v for k, v in vars(built.trainer).items() if v != defaults[k]}
         return built.model, vars(built.data), trainer
