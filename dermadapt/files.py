@@ -8,10 +8,9 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
@@ -40,17 +39,70 @@ def existing(path: StrPath) -> Path:
 @contextmanager
 def replacing(path: StrPath) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` once the block has succeeded."""
-    path = Path(path)
+    with _scratch_file(Path(path)) as scratch:
+        yield scratch
+        scratch.replace(path)
+
+
+@contextmanager
+def _scratch_file(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
         yield scratch
-        scratch.replace(path)
     except OSError as error:
         error.filename = str(path)
         raise
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def scratch_folder(parent: Path, prefix: str) -> Iterator[Path]:
+    """Yield a new folder in `parent`, and remove it afterwards. The caller must hold a lock."""
+    for left_by_a_kill in parent.glob(f"{prefix}*.part"):
+        shutil.rmtree(left_by_a_kill, ignore_errors=True)
+    # Not by `tempfile`: on Windows, files made in its folders stay private after they are moved.
+    (scratch := parent / f"{prefix}{uuid.uuid4().hex[:8]}.part").mkdir()
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def move_files(scratch: Path, folder: Path, remove: Iterable[str] = ()) -> None:
+    """Move every file in `scratch` to `folder`. If one cannot be replaced, change nothing.
+
+    Args:
+        scratch: The new files.
+        folder: Where they go, under the same relative paths.
+        remove: Further files of `folder` to take out.
+    """
+    names = [file.relative_to(scratch) for file in sorted(scratch.rglob("*")) if file.is_file()]
+    replaced = filter(os.path.lexists, [folder / name for name in (*names, *map(Path, remove))])
+    # The old files are first renamed, which Windows refuses for one that is open.
+    aside = {file: file.with_name(f".{uuid.uuid4().hex}.part") for file in replaced}
+    with ExitStack() as undo:
+        for file, hidden in aside.items():
+            file.replace(hidden)
+            undo.callback(hidden.replace, file)
+        for name in names:
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.move(scratch / name, folder / name)
+            undo.callback(shutil.move, folder / name, scratch / name)
+        undo.pop_all()
+    for hidden in aside.values():
+        hidden.unlink()
+
+
+def check_closed(file: Path) -> None:
+    """Stop before any work if a file that must be replaced is open in a program such as Excel."""
+    try:
+        file.replace(file)  # This changes nothing, and Windows refuses it for an open file.
+    except PermissionError:
+        raise InputError(
+            f"{file} is open in another program or protected. Close it, or choose another --out."
+        ) from None
 
 
 def write_text(path: StrPath, text: str) -> None:
@@ -103,6 +155,8 @@ def locked(lock_file: Path, wait: bool = True) -> Iterator[None]:
 class _Destination:
     """The files that a command will write, checked before its work and again after it."""
 
+    path: Path
+
     def __init__(self, files: Sequence[Path], overwrite: bool, inputs: object) -> None:
         self._found = {file: _version(file) for file in files}
         self.protect(inputs)
@@ -113,6 +167,8 @@ class _Destination:
             if file.exists() and not overwrite:
                 raise InputError(f"{file} exists. Choose another --out, or pass --overwrite.")
             check_writable(file.parent)
+            if file.exists():
+                check_closed(file)
 
     def protect(self, inputs: object) -> None:
         """Refuse to replace any of these paths, under whatever name or link it is reached."""
@@ -120,13 +176,23 @@ class _Destination:
             if any(map(file.samefile, _input_files(inputs))):
                 raise InputError(f"{file} is an input of this command. Choose another --out.")
 
-    def _check_unchanged(self, scratch: Path, spare: Path) -> None:
+    @contextmanager
+    def _moving_in(self, scratch: Path, spare: Path) -> Iterator[None]:
+        """Guard the block that moves a result in. If it cannot, the result is kept at `spare`."""
         if changed := [file for file, found in self._found.items() if _version(file) != found]:
             scratch.replace(spare)
             raise InputError(
                 f"Something else wrote {changed[0]} while this command ran, and it was kept. "
                 f"This command's result is at {spare}. Give each command its own --out."
             )
+        try:
+            yield
+        except PermissionError as error:
+            scratch.replace(spare)
+            raise InputError(
+                f"A file at {self.path} is open in another program or protected, so nothing was "
+                f"replaced. This command's result is at {spare}."
+            ) from error
 
 
 class ResultFile(_Destination):
@@ -146,9 +212,13 @@ class ResultFile(_Destination):
     def writing(self) -> Iterator[Path]:
         """Yield a scratch path that is moved into place once the block has succeeded."""
         spare = self.path.with_stem(f"{self.path.stem}-{uuid.uuid4().hex[:6]}")
-        with locked(self.path.with_name(f".{self.path.name}.lock")), replacing(self.path) as new:
-            yield new
-            self._check_unchanged(new, spare)
+        with (
+            locked(self.path.with_name(f".{self.path.name}.lock")),
+            _scratch_file(self.path) as scratch,
+        ):
+            yield scratch
+            with self._moving_in(scratch, spare):
+                scratch.replace(self.path)
 
 
 class ResultFolder(_Destination):
@@ -167,16 +237,18 @@ class ResultFolder(_Destination):
     @contextmanager
     def writing(self) -> Iterator[Path]:
         """Yield a scratch folder whose files are moved in once all have been written."""
-        with locked(self.path / ".writing.lock"):
-            for left_by_a_kill in self.path.glob(f"{self._prefix}*.part"):
-                shutil.rmtree(left_by_a_kill, ignore_errors=True)
-            with TemporaryDirectory(".part", self._prefix, self.path) as name:
-                yield (scratch := Path(name))
-                self._check_unchanged(scratch, self.path / f"result-{uuid.uuid4().hex[:6]}")
+        spare = self.path / f"result-{uuid.uuid4().hex[:6]}"
+        with (
+            locked(self.path / ".writing.lock"),
+            scratch_folder(self.path, self._prefix) as scratch,
+        ):
+            yield scratch
+            with self._moving_in(scratch, spare):
                 self._marker.touch()
-                for file in sorted(scratch.iterdir()):
-                    file.replace(self.path / file.name)
-                self._marker.unlink()
+                try:
+                    move_files(scratch, self.path)
+                finally:
+                    self._marker.unlink()
 
 
 def _version(file: Path) -> tuple[int, int, int] | None:

@@ -3,14 +3,13 @@
 import hashlib
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import pandas as pd
 
 from dermadapt.errors import InputError, short_list
-from dermadapt.files import write_table, write_text
+from dermadapt.files import check_closed, move_files, scratch_folder, write_table, write_text
 from dermadapt.reports.benchmark import write_benchmark_report
 from dermadapt.workflows.benchmark.results import read_results
 
@@ -22,22 +21,22 @@ _TABLE_OR_FIGURE = re.compile(
 )
 
 
-def check_replaceable(folder: Path, names: Iterable[str]) -> None:
-    """Refuse to replace a file that no benchmark wrote, or that was edited since."""
+def check_replaceable(folder: Path, names: Collection[str]) -> None:
+    """Refuse to replace a file that no benchmark wrote, that was edited since, or that is open."""
     own = _own_files(folder)
     if foreign := [name for name in names if (folder / name).exists() and name not in own]:
         raise InputError(
             f"{folder} has {short_list(foreign)}, which a benchmark did not write or which was "
             "edited. Move it away, or choose another --out."
         )
+    for name in own.keys() & set(names):
+        check_closed(folder / name)
 
 
 def publish(results: pd.DataFrame, folder: Path, with_results: bool) -> None:
     """Write the report, and `results.csv` if asked. An earlier grid's tables are removed."""
-    for left_by_a_kill in folder.glob(".report.*.part"):
-        shutil.rmtree(left_by_a_kill, ignore_errors=True)
-    with TemporaryDirectory(".part", ".report.", folder) as name:
-        write_benchmark_report(results, scratch := Path(name))
+    with scratch_folder(folder, ".report.") as scratch:
+        write_benchmark_report(results, scratch)
         if with_results:
             write_table(scratch / RESULTS, results)
         files = [file for file in scratch.rglob("*") if file.is_file()]
@@ -49,11 +48,7 @@ def publish(results: pd.DataFrame, folder: Path, with_results: bool) -> None:
         kept = {RESULTS: old.pop(RESULTS)} if RESULTS in old and not with_results else {}
         # Both at first, so that whichever files a kill leaves are known.
         _write_manifest(folder, old, new, kept)
-        for path in new:
-            (folder / path).parent.mkdir(exist_ok=True)
-            shutil.move(scratch / path, folder / path)
-        for path in old.keys() - new.keys():
-            (folder / path).unlink()
+        move_files(scratch, folder, remove=old.keys() - new.keys())
         _write_manifest(folder, new, kept)
 
 
