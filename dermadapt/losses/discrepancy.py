@@ -14,16 +14,25 @@ BANDWIDTHS = (0.125, 0.25, 0.5, 1.0, 2.0)
 def mmd(
     source: Tensor, target: Tensor, bandwidths: Sequence[float] = BANDWIDTHS, linear: bool = False
 ) -> Tensor:
-    """Squared maximum mean discrepancy under a sum of Gaussian kernels (Long et al., 2015).
+    """Squared maximum mean discrepancy (MMD) under a sum of Gaussian kernels.
+
+    From [Long et al., 2015](https://arxiv.org/abs/1502.02791).
 
     Args:
         source: Features, shape (n, d).
         target: Features, shape (m, d).
         bandwidths: Each kernel's variance, as a multiple of the mean squared distance.
-        linear: Use the noisy linear-time estimator in place of the unbiased quadratic one.
+        linear: Use the noisy linear-time estimator in place of the quadratic one.
 
-    >>> mmd(torch.ones(4, 3), torch.ones(2, 3))
-    tensor(0.)
+    Returns:
+        The estimate, a scalar. It is unbiased, so it can be below 0.
+
+    Raises:
+        ValueError: The widths differ, or a domain has fewer than two samples.
+
+    Examples:
+        >>> mmd(torch.ones(4, 3), torch.ones(2, 3))
+        tensor(0.)
     """
     return _statistic(_feature_kernel(source, target, bandwidths), len(source), linear)
 
@@ -37,7 +46,24 @@ def jmmd(
     bandwidths: Sequence[float] = BANDWIDTHS,
     sigma: float = 0.92,
 ) -> Tensor:
-    """Joint MMD: `mmd`'s kernel times one of width `sigma` on predictions (Long et al., 2017)."""
+    """Joint MMD: the kernel of `mmd` on features, times a Gaussian kernel on predictions.
+
+    From [Long et al., 2017](https://arxiv.org/abs/1605.06636).
+
+    Args:
+        source: Features, shape (n, d).
+        target: Features, shape (m, d).
+        source_logits: Shape (n, classes).
+        target_logits: Shape (m, classes).
+        bandwidths: The feature kernels' variances, as for `mmd`.
+        sigma: The standard deviation of the kernel on class probabilities.
+
+    Returns:
+        The estimate, a scalar. It is unbiased, so it can be below 0.
+
+    Raises:
+        ValueError: The widths differ, or a domain has fewer than two samples.
+    """
     probabilities = torch.cat([source_logits, target_logits]).softmax(1)
     prediction_kernel = torch.exp(-_squared_distances(probabilities) / (2 * sigma**2))
     kernel = _feature_kernel(source, target, bandwidths) * prediction_kernel

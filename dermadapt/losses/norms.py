@@ -8,19 +8,36 @@ from dermadapt.losses.precision import in_float32
 
 @in_float32
 def bsp(source: Tensor, target: Tensor) -> Tensor:
-    """The sum of both batches' largest squared singular values (Chen et al., 2019).
+    """Batch spectral penalization: shrinks the dominant direction of each batch's features.
 
-    >>> bsp(2 * torch.eye(3), torch.eye(3))
-    tensor(5.)
+    From [Chen et al., 2019](https://proceedings.mlr.press/v97/chen19i.html).
+
+    Args:
+        source: Features, shape (n, d).
+        target: Features, shape (m, d).
+
+    Returns:
+        The sum of the two batches' largest squared singular values, a scalar.
+
+    Examples:
+        >>> bsp(2 * torch.eye(3), torch.eye(3))
+        tensor(5.)
     """
     return _top_eigenvalue(source @ source.T) + _top_eigenvalue(target @ target.T)
 
 
 @in_float32
 def afn(features: Tensor, step: float = 1.0) -> Tensor:
-    """Pull each feature's norm `step` further out (Xu et al., 2019).
+    """Stepwise adaptive feature norm: its gradient makes each sample's features longer.
 
-    The value is always `step` squared. Only the gradient matters.
+    From [Xu et al., 2019](https://arxiv.org/abs/1811.07456).
+
+    Args:
+        features: Shape (n, d).
+        step: How far beyond its present L2 norm each row is pulled.
+
+    Returns:
+        A scalar that always equals `step` squared. Only its gradient matters.
     """
     norms: Tensor = torch.linalg.vector_norm(features, dim=1)
     return (norms - norms.detach() - step).square().mean()

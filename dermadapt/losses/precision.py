@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, ParamSpec
+from typing import ParamSpec
 
 import torch
 from torch import Tensor
@@ -11,7 +11,14 @@ P = ParamSpec("P")
 
 
 def in_float32(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
-    """Run a function of tensors with autocast off and half-precision arguments widened."""
+    """Decorate a loss so that it computes in float32 under mixed precision.
+
+    Args:
+        function: A function with at least one tensor among its arguments.
+
+    Returns:
+        The function with autocast off, and with float16 and bfloat16 arguments cast to float32.
+    """
 
     @wraps(function)
     def widened(*args: P.args, **kwargs: P.kwargs) -> Tensor:
@@ -23,6 +30,7 @@ def in_float32(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
     return widened
 
 
-def _widen(item: Any) -> Any:
-    is_half = isinstance(item, Tensor) and item.dtype in (torch.float16, torch.bfloat16)
-    return item.float() if is_half else item
+def _widen(item: object) -> object:
+    if isinstance(item, Tensor) and item.dtype in (torch.float16, torch.bfloat16):
+        return item.float()
+    return item

@@ -8,15 +8,16 @@ from dermadapt.strategies.parts import WARM_START, FrozenCopy, ramp
 
 
 class ADDA(DANN):
-    """Trains on the source, then teaches the encoder to map the target alike (Tzeng et al., 2017).
+    """Adversarial discriminative domain adaptation: train on the source, then align the target.
 
-    In the second phase a frozen copy encodes the source, the head stays fixed, and the live
-    encoder sees only the target and learns only from the discriminator.
+    In the second phase, a frozen copy of the network encodes the source and the head stays fixed.
+    The live network sees only the target, and its only loss is the domain discriminator's
+    cross-entropy. From [Tzeng et al., 2017](https://arxiv.org/abs/1702.05464).
 
     Args:
         weight: The factor on the loss.
         hidden: The width of the discriminator's two hidden layers.
-        warm_start: The first phase's share of the run.
+        warm_start: The fraction of the run that trains on the source.
     """
 
     def __init__(

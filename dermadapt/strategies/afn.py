@@ -7,11 +7,14 @@ from dermadapt.strategies.base import Neck, Outputs, Strategy
 
 
 class AFN(Strategy):
-    """Grows both domains' feature norms step by step (Xu et al., ICCV 2019).
+    """Adaptive feature norm: makes the features of both domains longer, step by step.
+
+    The loss is `losses.afn` of each domain. Its value is constant, and only its gradient matters.
+    From [Xu et al., 2019](https://arxiv.org/abs/1811.07456).
 
     Args:
         weight: The factor on the loss.
-        entropy: Also minimise the target's entropy, at 0.1 under the default weight.
+        entropy: Also minimise the target's entropy, with a factor of twice `weight`.
     """
 
     neck = Neck(width=1000, dropout=0.5, keep_norm=True)

@@ -6,9 +6,14 @@ from dermadapt.strategies.base import Outputs, Strategy
 
 
 class BatchNormOnly(Strategy):
-    """Passes the target through the network with no alignment loss.
+    """A control: the target passes through the network, and the loss is zero.
 
-    Every other method does that too, and it already adapts BatchNorm's statistics.
+    That alone adapts BatchNorm's statistics, much as in
+    [Li et al., 2016](https://arxiv.org/abs/1603.04779). Every adapting strategy has this effect,
+    so compare with this one to see what its loss adds.
+
+    Args:
+        weight: Has no effect.
     """
 
     def loss(self, source: Outputs, target: Outputs) -> Tensor:

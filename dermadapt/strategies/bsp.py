@@ -9,13 +9,17 @@ from dermadapt.strategies.parts import WARM_START
 
 
 class BSP(DANN):
-    """DANN with a penalty on each batch's largest singular value (Chen et al., ICML 2019).
+    """Batch spectral penalization: DANN, with a penalty on each batch's largest singular value.
+
+    The loss is DANN's plus `penalty` times `losses.bsp`. From
+    [Chen et al., 2019](https://proceedings.mlr.press/v97/chen19i.html).
 
     Args:
         weight: The factor on the whole loss.
         hidden: The width of the discriminator's two hidden layers.
-        penalty: The factor on the spectral penalty within it.
-        warm_start: The share of the run that first trains on the source, at a tenth of the rate.
+        penalty: The factor on the spectral penalty within the loss.
+        warm_start: The fraction of the run that first trains on the source alone, at a tenth of
+            the learning rate.
     """
 
     def __init__(

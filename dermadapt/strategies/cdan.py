@@ -12,12 +12,15 @@ _PROJECTED = 1024
 
 
 class CDAN(DANN):
-    """DANN on the outer product of predictions and features (Long et al., NeurIPS 2018).
+    """Conditional adversarial adaptation: DANN whose discriminator also sees the predictions.
+
+    The loss is the discriminator's cross-entropy on the outer product of predictions and features.
+    From [Long et al., 2018](https://arxiv.org/abs/1705.10667).
 
     Args:
         weight: The factor on the loss.
         hidden: The width of the discriminator's two hidden layers.
-        entropy: Weight each sample by how certain its prediction is.
+        entropy: Give more weight to samples whose predictions are confident.
         randomized: Use a fixed random projection of the product, which suits many classes.
     """
 

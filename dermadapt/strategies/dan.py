@@ -7,7 +7,9 @@ from dermadapt.strategies.base import Neck, Outputs, Strategy
 
 
 class DAN(Strategy):
-    """Matches the domains' features under a sum of Gaussian kernels (Long et al., ICML 2015).
+    """Deep adaptation network: matches the distributions of the two domains' features.
+
+    The loss is `losses.mmd`. From [Long et al., 2015](https://arxiv.org/abs/1502.02791).
 
     Args:
         weight: The factor on the loss.

@@ -8,7 +8,10 @@ from dermadapt.strategies.parts import Discriminator, ramp
 
 
 class DANN(Strategy):
-    """Trains features to fool a domain discriminator (Ganin and Lempitsky, ICML 2015).
+    """Domain-adversarial training: features learn to fool a domain discriminator.
+
+    The loss is the discriminator's cross-entropy, behind a gradient reversal that grows over the
+    run. From [Ganin and Lempitsky, 2015](https://arxiv.org/abs/1409.7495).
 
     Args:
         weight: The factor on the loss.

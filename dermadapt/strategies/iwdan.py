@@ -13,11 +13,16 @@ _FLOOR = 0.02
 
 
 class IWDAN(DANN):
-    """DANN with the source reweighted to the target's class mix (Tachet des Combes et al., 2020).
+    """Importance-weighted DANN, for a target whose class proportions differ from the source's.
 
-    Aligning a balanced source with a target that is 4% melanoma forces nevi onto melanomas. Here
-    the discriminator sees the source in the target's mix, estimated each epoch without labels.
-    The classification loss stays balanced.
+    Aligning a balanced source with a target that is 4% melanoma forces nevi onto melanomas. So the
+    loss is DANN's with the source reweighted to the target's proportions, which are estimated each
+    epoch without labels. The classification loss stays balanced. From
+    [Tachet des Combes et al., 2020](https://arxiv.org/abs/2003.04475).
+
+    Args:
+        weight: The factor on the loss.
+        hidden: The width of the discriminator's two hidden layers.
     """
 
     mix: Tensor
@@ -37,7 +42,9 @@ class IWDAN(DANN):
     def loss(self, source: Outputs, target: Outputs) -> Tensor:
         assert source.labels is not None
         alike = (source.labels[:, None] == source.labels).sum(1)
-        share = self.mix[source.labels] / alike
-        weights = torch.cat([share / share.mean(), share.new_ones(len(target.features))])
+        importance = self.mix[source.labels] / alike
+        weights = torch.cat(
+            [importance / importance.mean(), importance.new_ones(len(target.features))]
+        )
         reversal = ramp(self.progress)
         return self.discriminator.loss(source.features, target.features, reversal, weights)

@@ -7,7 +7,13 @@ from dermadapt.strategies.base import Neck, Outputs, Strategy
 
 
 class JAN(Strategy):
-    """Matches the joint distribution of features and predictions (Long et al., ICML 2017)."""
+    """Joint adaptation network: matches the joint distributions of features and predictions.
+
+    The loss is `losses.jmmd`. From [Long et al., 2017](https://arxiv.org/abs/1605.06636).
+
+    Args:
+        weight: The factor on the loss.
+    """
 
     neck = Neck(dropout=0.5)
 

@@ -8,11 +8,13 @@ from dermadapt.strategies.base import Outputs, Strategy
 
 
 class MCC(Strategy):
-    """Makes target predictions confuse the classes less (Jin et al., ECCV 2020).
+    """Minimum class confusion: makes each target prediction commit to one class.
+
+    The loss is `losses.mcc`. From [Jin et al., 2020](https://arxiv.org/abs/1912.03699).
 
     Args:
         weight: The factor on the loss.
-        temperature: Softens the predictions first.
+        temperature: The logits are divided by this before the softmax.
     """
 
     def __init__(self, weight: float = 1.0, temperature: float = 2.5) -> None:

@@ -12,9 +12,10 @@ from dermadapt.strategies.parts import ramp
 class Neighbours(Strategy):
     """Self-training: each target image learns the mean prediction of its mutual neighbours.
 
-    Two images are mutual neighbours if each is among the other's nearest. An unusual image has
-    few, and so is left alone: that is what keeps a rare melanoma from being voted a nevus.
-    Neighbours and their predictions are renewed each epoch.
+    Two images are mutual neighbours if each is among the other's nearest. The loss is the
+    cross-entropy against their predictions, which are renewed each epoch. An unusual image has few
+    mutual neighbours and so a small loss, which keeps a rare melanoma from being voted a nevus.
+    After [Yang et al., 2021](https://arxiv.org/abs/2110.04202).
 
     Args:
         weight: The factor on the loss.
@@ -39,7 +40,7 @@ class Neighbours(Strategy):
         self.votes[target.index] = (target.logits.softmax(1)[nearest] * mutual).sum(1)
 
     def loss(self, source: Outputs, target: Outputs) -> Tensor:
-        # A row of votes sums to its number of mutual neighbours, which so weights the image.
+        # A row of votes sums to its number of mutual neighbours, which weights the image's loss.
         votes = self.votes[target.index] / self.neighbours
         return ramp(self.progress) * F.cross_entropy(target.logits, votes)
 

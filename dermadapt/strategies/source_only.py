@@ -6,7 +6,11 @@ from dermadapt.strategies.base import Outputs, Strategy
 
 
 class SourceOnly(Strategy):
-    """Trains on the source alone. Target images never enter the network."""
+    """The baseline: trains on the source alone. Target images never enter the network.
+
+    Args:
+        weight: Has no effect, since the alignment loss is zero.
+    """
 
     uses_target = False
 
