@@ -30,7 +30,7 @@ def test_a_killed_adapt_goes_on_and_two_can_share_a_cache(adapted, empty_cache):
     assert [p.wait() for p in [start(*again, "first"), start(*again, "second")]] == [0, 0]
     for out in ("first", "second"):
         assert not list(Path(out).glob(".*"))
-        found = pd.read_csv(f"{out}/predictions.csv")
+        found = pd.read_csv(f"{out}/predictions.csv", keep_default_na=False)
         pd.testing.assert_frame_equal(found, adapted.predictions, check_dtype=False, atol=1e-4)
 
 
