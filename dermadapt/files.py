@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
@@ -29,7 +29,7 @@ _READ_FROM_FOLDER = re.compile(r"metadata\.csv|.*\.safetensors", re.IGNORECASE)
 
 
 def existing(path: StrPath) -> Path:
-    """The path of something that must be there."""
+    """The path with `~` expanded. Raises an `InputError` if nothing is there."""
     found = Path(path).expanduser()
     if not os.fspath(path) or not found.exists():
         raise InputError(f"{path} does not exist (looked at {found.absolute()}). Check the path.")
@@ -111,7 +111,7 @@ def write_text(path: StrPath, text: str) -> None:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 
-def write_json(path: StrPath, value: Any) -> None:
+def write_json(path: StrPath, value: object) -> None:
     """Write strict JSON, in which an undefined number is `null`."""
     write_text(path, json.dumps(_without_nan(value), indent=2, allow_nan=False) + "\n")
 
@@ -222,13 +222,20 @@ class ResultFile(_Destination):
 
 
 class ResultFolder(_Destination):
-    """Like `ResultFile`, for a folder of files that belong together, and so appear together."""
+    """A command's output files, which are replaced all together or not at all.
+
+    Args:
+        path: The folder.
+        names: The files that the command writes in it.
+        overwrite: Whether files that are there now may be replaced.
+        inputs: What the command reads, as for `ResultFile`.
+    """
 
     def __init__(
         self, path: StrPath, names: Sequence[str], overwrite: bool, inputs: object = ()
     ) -> None:
         self.path, self._prefix = Path(path).expanduser(), f".{names[0]}."
-        # Present only while files are moved in. What a kill then leaves is no result to protect.
+        # It exists while files are moved in, so it marks a result that a kill left incomplete.
         self._marker = self.path / ".incomplete"
         super().__init__(
             [self.path / name for name in names], overwrite or self._marker.exists(), inputs
@@ -270,11 +277,11 @@ def _input_files(inputs: object) -> Iterator[Path]:
             )
 
 
-def _escape_cell(cell: Any) -> Any:
+def _escape_cell(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
-def _without_nan(value: Any) -> Any:
+def _without_nan(value: object) -> object:
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):

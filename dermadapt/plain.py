@@ -26,7 +26,7 @@ def plain(value: Any) -> Any:
         return {plain(key): plain(item) for key, item in value.items()}
     if kind in (list, tuple, range):
         return (tuple if kind is tuple else list)(map(plain, value))
-    # The package's records of settings, such as a `Neck`. What has a length holds images.
+    # The package's records of settings, such as a `Neck`. One with a length is a domain.
     if kind.__module__.startswith("dermadapt.") and is_dataclass(kind):
         names = [] if isinstance(value, Sized) else [one.name for one in fields(kind) if one.init]
         return replace(value, **{n: plain(getattr(value, n)) for n in names}) if names else value

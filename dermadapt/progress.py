@@ -1,4 +1,4 @@
-"""Messages, and the progress of long steps, which shows once a caller installs a display."""
+"""Messages and progress. Progress is shown only if a caller has set `display`."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +17,7 @@ display: ContextVar[Display | None] = ContextVar("display", default=None)
 
 @contextmanager
 def task(description: str, total: int) -> Iterator[Advance]:
-    """Yield a function that marks so many of `total` units as done."""
+    """Yield a function to call with the number of further units done, out of `total`."""
     show = display.get()
     if show is None or total == 0:
         yield lambda _count: None

@@ -68,10 +68,10 @@ def _adapt(parser: ArgumentParser) -> None:
     _output(parser, "DIR")
     parser.add_argument("--config", metavar="FILE", help="repeat the run of this config.yaml")
     parser.add_argument(
-        "--sensitivity", type=float, help="the share of melanomas to flag (default: 0.95)"
+        "--sensitivity", type=float, help="the fraction of melanomas to flag (default: 0.95)"
     )
     parser.add_argument(
-        "--prevalence", type=float, help="the share of the target that is melanoma, if known"
+        "--prevalence", type=float, help="the fraction of the target that is melanoma, if known"
     )
     _backbone(parser)
     _device(parser)

@@ -1,10 +1,11 @@
 """Each command calls its Python function and prints the result."""
 
+from argparse import Namespace
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import dermadapt
 from dermadapt import cache as store
@@ -23,16 +24,18 @@ _SCORES = {
 }
 
 
-def demo(**options: Any) -> None:
-    scores = dermadapt.demo(**options)[["model", "clinic", *_SCORES]]
+def demo(options: Namespace) -> None:
+    scores = dermadapt.demo(**vars(options))[["model", "clinic", *_SCORES]]
     show_table(["model", "clinic", *_SCORES.values()], scores.itertuples(index=False))
     show("These are generated images. For real ones: dermadapt adapt SOURCE TARGET --out DIR")
 
 
-def adapt(domains: Sequence[str] = (), **options: Any) -> None:
+def adapt(options: Namespace) -> None:
+    settings = vars(options)
+    domains = settings.pop("domains", [])
     if len(domains) == 1:
         raise InputError("Give a labelled source and then a target: adapt SOURCE TARGET.")
-    result = dermadapt.adapt(domains[:-1] or None, domains[-1] if domains else None, **options)
+    result = dermadapt.adapt(domains[:-1] or None, domains[-1] if domains else None, **settings)
     metrics = result.metrics
     show(*(f"Caution: {caution}" for caution in metrics["cautions"]))
     show(*filter(None, [metrics["reason"], metrics["threshold_reason"]]))
@@ -44,34 +47,34 @@ def adapt(domains: Sequence[str] = (), **options: Any) -> None:
     show(f"Wrote the model, its predictions and {result.folder / 'report.html'}")
 
 
-def classify(**options: Any) -> None:
-    result = dermadapt.classify(**options)
+def classify(options: Namespace) -> None:
+    result = dermadapt.classify(**vars(options))
     _show_flagged(result.predictions)
     if result.scores is not None:
         _show_scores({"stored": result.scores})
-    show(f"Wrote {counted(len(result.predictions), 'prediction')} to {options['out']}")
+    show(f"Wrote {counted(len(result.predictions), 'prediction')} to {options.out}")
 
 
-def export(**options: Any) -> None:
-    show(f"Wrote {dermadapt.export(**options)}")
+def export(options: Namespace) -> None:
+    show(f"Wrote {dermadapt.export(**vars(options))}")
 
 
-def domains(**options: Any) -> None:
-    result = dermadapt.domains(**options)
+def domains(options: Namespace) -> None:
+    result = dermadapt.domains(**vars(options))
     show_table(list(result.counts), result.counts.itertuples(index=False))
-    show(*result.notes, f"Wrote {counted(len(result.counts), 'table')} to {options['out']}")
+    show(*result.notes, f"Wrote {counted(len(result.counts), 'table')} to {options.out}")
 
 
-def shift(**options: Any) -> None:
-    table = dermadapt.shift(**options)
+def shift(options: Namespace) -> None:
+    table = dermadapt.shift(**vars(options))
     wide = table.pivot(index=["target", "class"], columns="measure", values="value")
     wide = wide.reindex(index=table.set_index(["target", "class"]).index.unique()).reset_index()
     show_table([name.replace("_", " ") for name in wide], wide.itertuples(index=False))
-    show(f"Wrote shift.csv and report.html, with intervals, to {options['out']}")
+    show(f"Wrote shift.csv and report.html, with intervals, to {options.out}")
 
 
-def benchmark(**options: Any) -> int:
-    result = dermadapt.benchmark(**options)
+def benchmark(options: Namespace) -> int:
+    result = dermadapt.benchmark(**vars(options))
     if result.seconds_left is not None:
         left = timedelta(seconds=round(result.seconds_left))
         show(f"{result.left:,} of {counted(result.runs, 'run')} left, roughly {left} of training.")
@@ -81,7 +84,7 @@ def benchmark(**options: Any) -> int:
 
         means = overall(result.results).reset_index()
         show_table(list(means), means.itertuples(index=False))
-        show(f"Mean AUROC over targets. The report is {Path(options['out']) / 'report.html'}")
+        show(f"Mean AUROC over targets. The report is {Path(options.out) / 'report.html'}")
     if result.failures:
         show(f"{counted(result.left, 'run')} failed. Running again retries:", *result.failures[:10])
     return int(bool(result.failures))
@@ -95,7 +98,7 @@ def _show_flagged(predictions: "pd.DataFrame") -> None:
         show(f"Of those, the model cannot judge {warnings.total():,}: {reasons}.")
 
 
-def _show_scores(models: dict[str, dict[str, Any]]) -> None:
+def _show_scores(models: Mapping[str, Mapping[str, object]]) -> None:
     columns = {**_SCORES, "brier": "Brier"}
     rows = ([name, *(scores[key] for key in columns)] for name, scores in models.items())
     show_table(["model", *columns.values()], rows)
@@ -105,8 +108,8 @@ def _show_scores(models: dict[str, dict[str, Any]]) -> None:
         show_table(["model", *titles], ([n, *(s[k] for k in kinds)] for n, s in models.items()))
 
 
-def cache(clear: bool = False) -> None:
-    if clear:
+def cache(options: Namespace) -> None:
+    if "clear" in options:
         store.clear()
     show(
         f"The cache is at {store.location()} and holds {store.size() / 1e6:,.1f} MB.",

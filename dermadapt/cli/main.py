@@ -13,7 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     is_lightning = bool(arguments) and arguments[0] in LIGHTNING_COMMANDS
-    options = None if is_lightning else vars(build_parser().parse_args(arguments))
+    options = None if is_lightning else build_parser().parse_args(arguments)
     os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 
     from dermadapt.cli import commands, terminal
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 from dermadapt.cli.training import run_lightning
 
                 return run_lightning(arguments)
-            return getattr(commands, options.pop("command"))(**options) or 0
+            return getattr(commands, vars(options).pop("command"))(options) or 0
     except (InputError, DivergedError) as error:
         return _fail(str(error))
     except OSError as error:

@@ -34,7 +34,7 @@ def upright_size(image: Image.Image) -> tuple[int, int]:
 
 
 def srgb_strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
-    """The upright picture in strips, each with its top row, so that none of it is held twice."""
+    """Yield the upright sRGB picture as `(top row, strip)`, which avoids a full-size copy."""
     if image.mode == "F" or image.mode.startswith("I"):
         black, white = black_and_white(_samples(strip) for _, strip in _strips(image))
         for top, strip in _strips(image):

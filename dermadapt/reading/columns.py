@@ -50,7 +50,7 @@ class Columns:
         return list(dict.fromkeys([*([named] if named else []), *_USUAL[role]]))
 
     def check_used(self, headers: Mapping[str, Sequence[str]]) -> None:
-        """Refuse a name that none of these tables has, and a fallback that the user turned down."""
+        """Refuse a column that no table has, and a usual label column that the user overrode."""
         found = dict.fromkeys(chain.from_iterable(headers.values()))
         for role, name in self.named().items():
             if name not in found:
@@ -128,7 +128,7 @@ def _is_other_image_type(text: str) -> bool:
 
 
 def _first_present(cells: pd.DataFrame, columns: Columns, role: str) -> list[str]:
-    """The best column for a role, if there is one. An empty one yields to a filled one."""
+    """The best column for a role as a list of one, or an empty list. Filled columns go first."""
     present = [name for name in columns.candidates(role) if name in cells]
     named = columns.named().get(role)
     return ([name for name in present if name == named or any(cells[name])] or present)[:1]

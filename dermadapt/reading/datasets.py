@@ -1,4 +1,4 @@
-"""Turns the user's own `Dataset` into image files, so that it takes the same road as any domain."""
+"""Turns the user's own `Dataset` into image files, so that it is read like any other domain."""
 
 import hashlib
 import os
@@ -98,7 +98,7 @@ def _label(given: object, index: int) -> int | str:
 
 
 def _named(dataset: MapStyleDataset, labels: list[int | str]) -> list[str]:
-    """Labels with the class names that the dataset, or those that it wraps, have for numbers."""
+    """The labels as text. Numbers take the class names of the dataset that they come from."""
     origins = {n: _origin(dataset, n) for n, label in enumerate(labels) if isinstance(label, int)}
     # After a `target_transform` or a wrapper has changed the numbers, the names no longer fit.
     renumbered = {id(o) for n, (o, at) in origins.items() if _is_renumbered(o, at, labels[n])}

@@ -11,6 +11,7 @@ from PIL import Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
 from dermadapt.errors import InputError, missing_extra
 from dermadapt.reading.colours import black_and_white, srgb_strips, to_8_bits, upright_size
+from dermadapt.reading.other_formats import SIGNATURE_BYTES, format_by_signature
 from dermadapt.reading.perceptual_hash import THUMBNAIL_SIDE, perceptual_hash
 
 MAX_PIXELS = 100_000_000
@@ -21,18 +22,6 @@ _NOT_PHOTOGRAPHS = {
 }
 _HEIF_SUFFIXES = (".heic", ".heif", ".hif")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-_OTHER_FILES = {
-    (128, b"DICM"): "a DICOM file",
-    (0, b"PK\3\4"): "a zip archive",
-    (0, b"\x1f\x8b"): "a gzip archive",
-    (0, b"%PDF"): "a PDF",
-    (0, b"%!PS"): "PostScript",
-    (0, b"\x93NUMPY"): "a NumPy array",
-    (0, b"\x89HDF"): "an HDF5 file",
-    (4, b"ftyp"): "a video or a camera's raw file",
-    (0, b"<"): "a web page or other markup",
-    (0, b"version https://git-lfs"): "a Git LFS pointer",
-}
 _TOO_LARGE = f"over the limit of {MAX_PIXELS // 10**6} megapixels"
 _LARGE_PIXELS = 16_000_000
 _BILINEAR = Image.Resampling.BILINEAR
@@ -47,8 +36,8 @@ class Decoded(NamedTuple):
 
     Attributes:
         image: The picture, squeezed into a square.
-        digest: A hash that only identical pixels share.
-        perceptual_hash: A hash that is similar for near copies.
+        digest: SHA-256 of the pixels at full size, which only exact copies have in common.
+        perceptual_hash: A description of the texture, which is similar for near copies.
     """
 
     image: Image.Image
@@ -69,13 +58,13 @@ def image_suffixes() -> tuple[str, ...]:
 
 
 def decode_square(path: str, side: int, one_at_a_time: Executor) -> Decoded:
-    """Decode a file and squeeze the whole picture into a square, as every model expects.
+    """Decode a file and resize the whole picture to a square, as every model expects.
 
     Args:
         path: The file.
-        side: The square's side. A large JPEG is decoded at a smaller scale that keeps twice this.
-        one_at_a_time: A single thread for large pictures. With a lock in its place, each thread
-            would keep the memory of one.
+        side: The square's side. A large JPEG is decoded at a reduced scale of at least twice this.
+        one_at_a_time: A single thread that decodes all large pictures. A lock would not save
+            memory, because each thread's allocator keeps what it has used.
     """
     try:
         image = _open(path)
@@ -118,7 +107,7 @@ def _open(path: str) -> ImageFile.ImageFile | None:
         return Image.open(path, formats=_pillow_formats())
     except UnidentifiedImageError:
         with open(path, "rb") as file:
-            start = file.read(256)
+            start = file.read(SIGNATURE_BYTES)
     if start.startswith((b"II*\0", b"MM\0*")):
         _check_tiff_size(path)
         return None
@@ -133,9 +122,8 @@ def _open(path: str) -> ImageFile.ImageFile | None:
 
 
 def _what_it_is(start: bytes) -> str:
-    for (offset, signature), kind in _OTHER_FILES.items():
-        if start[offset:].lstrip().lower().startswith(signature.lower()):
-            return f"{kind}, not an image that can be read"
+    if kind := format_by_signature(start):
+        return f"{kind.name}, not an image that can be read"
     return "not an image" if start else "empty"
 
 

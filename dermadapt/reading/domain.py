@@ -19,16 +19,10 @@ from dermadapt.reading.columns import (
 from dermadapt.reading.datasets import dataset_rows, is_dataset
 from dermadapt.reading.faults import describe_faults, find_faults
 from dermadapt.reading.folders import as_folders, folder_rows, photographs, walk
-from dermadapt.reading.formats import (
-    TABLE_SUFFIXES,
-    has_image_suffix,
-    is_clutter,
-    is_picture,
-    other_format,
-    remedies,
-)
+from dermadapt.reading.formats import TABLE_SUFFIXES, has_image_suffix, is_clutter, is_picture
 from dermadapt.reading.image_index import image_id
 from dermadapt.reading.image_search import ImageColumn, ImageSearch
+from dermadapt.reading.other_formats import other_format, remedies
 
 ImageFolders = list[str | Path] | str | Path | None
 
@@ -62,7 +56,7 @@ class Domain:
 
 @dataclass(frozen=True)
 class _Listing:
-    """A table's domain before its files are found, with its folder's files if that was given."""
+    """A table that is read but whose images are not yet located, and any files in its folder."""
 
     domain: Domain
     images: ImageColumn
@@ -83,7 +77,7 @@ def read_domain(
 
 
 def read_domains(given: Sequence[object], images: ImageFolders, columns: Columns) -> list[Domain]:
-    """Read all of a command's domains, so that no table takes another's pictures.
+    """Read a command's domains together, so that no table is given another table's images.
 
     Refuses `images` and `columns` that none of them uses.
     """
@@ -183,7 +177,7 @@ def _with_files(listing: _Listing, paths: dict[str, str], search: ImageSearch) -
 
 
 def _merged(rows: pd.DataFrame) -> tuple[pd.DataFrame, "pd.Series[bool]"]:
-    """Give each row what any row of its file knows, and mark those whose labels disagree."""
+    """Merge the rows that name one file. Also returns a mask of the rows whose labels disagree."""
     known = rows[["label", "given_label", "lesion", "patient"]].where(rows != "")
     is_labelled = known["label"].notna()
     has_better = is_labelled.groupby(rows["path"]).transform("any") & ~is_labelled

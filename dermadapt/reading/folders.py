@@ -9,8 +9,9 @@ import pandas as pd
 from dermadapt.errors import counted, short_list
 from dermadapt.files import StrPath
 from dermadapt.reading.diagnoses import MELANOMA, NEVUS, class_name, only_mentions_diagnosis
-from dermadapt.reading.formats import is_clutter, is_picture, remedies
+from dermadapt.reading.formats import is_clutter, is_picture
 from dermadapt.reading.masks import find_masks
+from dermadapt.reading.other_formats import remedies
 from dermadapt.reading.vocabulary import KNOWN, any_of, map_distinct, spelling, words
 
 _FOLDERS = {role: any_of(patterns) for role, patterns in KNOWN["folders"].items()}

@@ -15,7 +15,12 @@ from dermadapt.reading.vocabulary import KNOWN
 
 
 class Match(NamedTuple):
-    """Files that fit a cell, and the leading folders of the cell that their folder replaces."""
+    """What a search for a table's cell found.
+
+    Attributes:
+        paths: The files that fit the cell.
+        replaced: The cell's leading folders that those paths lack, as after a move.
+    """
 
     paths: tuple[str, ...] = ()
     replaced: str = ""

@@ -23,7 +23,10 @@ class ImageColumn:
 
 @dataclass(frozen=True, eq=False)
 class _Found:
-    """The files that one folder has for one table's cells."""
+    """The files that one folder has for one table's cells.
+
+    `is_needed` is true if at least half of them are in no other folder.
+    """
 
     column: ImageColumn
     index: ImageIndex
@@ -88,7 +91,7 @@ class ImageSearch:
 def _without_false_moves(
     matches: dict[ImageIndex, dict[str, Match]],
 ) -> dict[ImageIndex, dict[str, tuple[str, ...]]]:
-    """Let a named folder stand in for a table's folders only where those cannot matter.
+    """Drop the matches that ignore a cell's leading folders, where those folders matter.
 
     `patient_b/3.jpg` is not `3.jpg` if `patient_a/` is there, or if `patient_c/3.jpg` is listed.
     """
@@ -115,7 +118,7 @@ def _without_false_moves(
 
 
 def _choose(found: list[_Found], of_other_tables: list[_Found]) -> dict[str, str]:
-    """Merge the folders' files. Of two folders that disagree, one is not this table's at all."""
+    """Pick a file for each cell. If two folders differ under one name, use only one of them."""
     beaten, ties = set(), []
     for first, second in combinations(found, 2):
         shared = (cell for cell in first.files if cell in second.files)
@@ -148,7 +151,7 @@ def _choose(found: list[_Found], of_other_tables: list[_Found]) -> dict[str, str
 
 
 def _loser(first: _Found, second: _Found, of_other_tables: list[_Found]) -> _Found | None:
-    """The folder that is not this table's, by the first evidence that tells the two apart."""
+    """Of two conflicting folders, the one that is not this table's, or `None` if unclear."""
 
     def rivals(one: _Found) -> list[_Found]:
         return [other for other in of_other_tables if other.index is one.index]

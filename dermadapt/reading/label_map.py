@@ -60,7 +60,7 @@ def _pairs(given: object) -> list[tuple[object, object]]:
 
 
 def relabel(domain: Domain, label_map: Mapping[str, str], names: Collection[str] = ()) -> Domain:
-    """The domain with each label's class. Doing this twice changes nothing more.
+    """The domain with `label_map` applied. Applying it twice gives the same result.
 
     Args:
         domain: The domain.
@@ -89,7 +89,7 @@ def relabel(domain: Domain, label_map: Mapping[str, str], names: Collection[str]
 def without_numbered_folders(
     target: Domain, label_map: Mapping[str, str], names: Collection[str]
 ) -> Domain:
-    """Take folders named by numbers or initials for patients, unless all of them are classes."""
+    """Drop labels from folders named by numbers or initials, unless all of those are classes."""
     if not target.has_class_folders:
         return target
     pairs = set(zip(target.rows["given_label"], target.rows["label"], strict=True))

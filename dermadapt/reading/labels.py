@@ -40,7 +40,7 @@ class Classes:
         return np.asarray(pd.Index(self.names).get_indexer(pd.Index(counting)), np.int64)
 
     def labels_of(self, domain: Domain) -> "pd.Series[str]":
-        """A domain's labels. Folders that name none of the classes are only folders."""
+        """A domain's labels. If none of its folders is named after a class, it has none."""
         labels = domain.rows["label"]
         if domain.has_class_folders and not labels.isin(self.names).any():
             return pd.Series("", index=labels.index, dtype=object)
@@ -77,7 +77,7 @@ class Classes:
         return notes
 
     def narrowed(self, keep: Sequence[object] | None, positive: object | None) -> "Classes":
-        """A trained model's classes, of which only those in `keep` are scored."""
+        """These classes, with only those in `keep` scored. Refuses another `positive` class."""
         if positive is not None and _class_among(positive, self.names) != self.positive:
             raise InputError(
                 f"The model was trained with the positive class {self.positive}, so --positive "
@@ -122,7 +122,7 @@ def _in_order(classes: Collection[str]) -> list[str]:
 
 
 def _class_among(name: object, classes: Collection[str]) -> str:
-    """The class that the user means. It is their own spelling if there is no such class."""
+    """The class that a name given by the user refers to, or that name if there is none."""
     meanings = spelling(name), usual_name(name), class_name(name)
     return next((meaning for meaning in meanings if meaning in classes), meanings[1])
 
@@ -146,7 +146,7 @@ def _given_as(name: str, sources: Sequence[Domain]) -> set[str]:
 
 
 def _check_is_whole_class(name: object, sources: Sequence[Domain]) -> None:
-    """Refuse to take `melanoma in situ` for all melanomas."""
+    """Refuse a subtype, such as `melanoma in situ`, that would select all melanomas."""
     kind, whole = usual_name(name), class_name(name)
     if whole in ("", kind) or _given_as(kind, sources):
         return
@@ -161,7 +161,7 @@ def _check_one_scheme(sources: Sequence[Domain], found: list[str], positive: obj
     """Refuse labels that cannot all be classes of one problem, such as 0, 1 and melanoma."""
     numbers = {name for name in found if name.removeprefix("-").isdigit()}
     codes = next((pair for pair in _CODES if pair.issubset(found)), set())
-    # 0, 1 and 2 are three classes, but a lone 9 or -1 is how a form says that nobody knows.
+    # 0, 1 and 2 are three classes, but a 9 or -1 beside 0 and 1 usually means unknown.
     has_stray = bool(codes) and len(found) == 3 and "2" not in found and positive is None
     is_mixed = bool(numbers or codes) and len(found) > 2 and numbers != set(found)
     if has_stray or is_mixed:
@@ -200,7 +200,7 @@ def _one_class(sources: Sequence[Domain], found: list[str], keep: object) -> str
 
 
 def _positive_class(classes: list[str], named: object | None) -> str | None:
-    """The class that scores and thresholds are about. Only a pair must have one."""
+    """The class that scores and thresholds refer to. With more than two, there may be none."""
     if named is not None:
         if (positive := _class_among(named, classes)) not in classes:
             raise InputError(

@@ -44,7 +44,7 @@ def one_hot_labels(table: Table, ignored: Collection[str]) -> tuple["pd.Series[s
 
 
 def _class_columns(marks: pd.DataFrame, published: list[str], is_whole_table: bool) -> list[str]:
-    """Tell the classes from flags such as `biopsied`, which mark rows that have a class already."""
+    """The 0/1 columns that are classes. A flag such as `biopsied` overlaps them, and is not."""
     known = [name for name in marks if name in published]
     kinds = [name for name in marks if class_name(name) in (MELANOMA, NEVUS)]
     if not (known or kinds):

@@ -1,4 +1,4 @@
-"""A hash that near copies share: recompressed, resized, recoloured, flipped or turned.
+"""A perceptual hash, which is similar for recompressed, resized, flipped or turned copies.
 
 Dermoscopy is all one dark patch on skin, so the usual perceptual hashes confuse distinct lesions.
 This one describes texture: the Fourier coefficients of local contrast along rings about the

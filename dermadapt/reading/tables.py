@@ -12,7 +12,7 @@ import pandas as pd
 from dermadapt.errors import InputError, short_list
 from dermadapt.files import unescape_cell
 from dermadapt.reading.decoding import image_suffixes
-from dermadapt.reading.formats import other_format
+from dermadapt.reading.other_formats import other_format
 from dermadapt.reading.vocabulary import KNOWN, USUAL_COLUMNS, column_name
 from dermadapt.reading.workbooks import open_sheets
 from dermadapt.text import read_text
@@ -103,7 +103,7 @@ def _filled(lines: list[str]) -> list[str]:
 
 
 def _fit(lines: list[str], delimiter: str, keys: Collection[str]) -> tuple[int, int]:
-    """How well a delimiter fits: the width of the header it finds, then how often it occurs."""
+    """Score a delimiter: by the width of the header that it finds, then by the rows below."""
     rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
     at = _header_row(rows, keys)
     if at is None:

@@ -59,7 +59,7 @@ def any_of(patterns: Iterable[str]) -> re.Pattern[str]:
     return re.compile(rf"(?<!\S)(?:{'|'.join(patterns)})(?!\S)")
 
 
-def map_distinct(cells: "pd.Series[str]", convert: Callable[[str], object]) -> "pd.Series[Any]":
+def map_distinct(cells: "pd.Series[str]", convert: Callable[[str], object]) -> pd.Series:
     """Convert a column, calling `convert` once for each distinct value."""
     return cells.map({cell: convert(cell) for cell in cells.unique()}).astype(object)
 

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -19,6 +19,8 @@ from dermadapt.strategies.combination import built_in
 from dermadapt.text import read_text
 
 T = TypeVar("T")
+Settings = dict[str, Any]
+"""A config or one of its sections, before its types are checked."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -27,7 +29,9 @@ class _Loader(yaml.SafeLoader):
     To PyYAML, `12:00:00` is 43200, `010` is 8, `1e-3` is text, and the last of two keys wins.
     """
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+    def construct_mapping(
+        self, node: yaml.MappingNode, deep: bool = False
+    ) -> dict[Hashable, object]:
         keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
         if repeated := sorted({key for key in keys if keys.count(key) > 1}):
             raise yaml.YAMLError(f"{short_list(repeated)} is given twice")
@@ -48,7 +52,7 @@ _Loader.add_implicit_resolver(
 )
 
 
-def read_yaml(path: StrPath) -> dict[str, Any]:
+def read_yaml(path: StrPath) -> Settings:
     """A config's settings. Python files beside it become importable by `class_path`."""
     file = existing(path)
     try:
@@ -104,7 +108,7 @@ def _condensed(message: str) -> str:
     return f"{cause.rstrip('.')}.{expected} See --help for the settings."
 
 
-def parse_as(kind: type[T], settings: dict[str, Any]) -> T:
+def parse_as(kind: type[T], settings: Settings) -> T:
     """Build a dataclass from a config's settings, checking their names and types."""
     parser = ConfigParser(default_env=False)
     parser.add_class_arguments(kind, fail_untyped=False)

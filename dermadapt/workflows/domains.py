@@ -68,6 +68,9 @@ def domains(
         lesion_column: The column of lesion ids, likewise.
         patient_column: The column of patient ids, likewise.
         overwrite: Replace tables that are already there.
+
+    Returns:
+        The tables that were written, their counts beside the study's, and notes.
     """
     paths = [existing(path) for path in as_folders(tables)]
     paths = [existing(path / "metadata.csv") if path.is_dir() else path for path in paths]
@@ -117,7 +120,7 @@ def _paths(ids: list[str], tables: list[Path], images: list[Path]) -> list[str]:
 
 
 def _facts(table: Table, rows: pd.DataFrame, clinic: str | None, is_listed: bool) -> pd.DataFrame:
-    """What one table says of each image id. What it does not say is missing."""
+    """One table's label, ids, age, site, clinic and domain for each image, or NaN."""
     cells, facts = table.cells.loc[rows.index], rows.drop(columns="given_label")
     facts["id"] = [image_id(name) for name in facts["image"]]
     facts["domain"] = cells["domain"].str.upper() if "domain" in cells else ""

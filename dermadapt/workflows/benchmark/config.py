@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from jsonargparse import Namespace
 from lightning import Trainer
@@ -16,8 +16,9 @@ from dermadapt.data.datamodule import DomainDataModule
 from dermadapt.devices import Device, parse_device, trainer_device
 from dermadapt.errors import InputError, check_at_least, short_list
 from dermadapt.model.adapter import DomainAdapter
-from dermadapt.workflows.configs import ConfigParser, complete_training, explained
+from dermadapt.workflows.configs import ConfigParser, Settings, complete_training, explained
 
+T = TypeVar("T")
 SECTIONS = ("model", "data", "trainer")
 CRITERIA = ("source", "likelihood", "information", "density", "weighted", "agreement")
 _AXES = {"source", "target", "seed", "fold", "folds"}
@@ -32,13 +33,13 @@ class GridConfig:
     methods: list[Any]
     folds: int = 5
     seeds: list[int] = field(default_factory=lambda: [0])
-    backbones: list[str] | dict[str, Any] | None = None
+    backbones: list[str] | Settings | None = None
     target_sizes: list[int | None] = field(default_factory=lambda: [None])
     criterion: str = "source"
-    model: dict[str, Any] | None = None
-    data: dict[str, Any] | None = None
-    trainer: dict[str, Any] | None = None
-    executor: dict[str, Any] | None = None
+    model: Settings | None = None
+    data: Settings | None = None
+    trainer: Settings | None = None
+    executor: Settings | None = None
 
     def __post_init__(self) -> None:
         check_at_least(1, folds=self.folds)
@@ -87,10 +88,11 @@ class GridConfig:
 
     def variants(self) -> list["Variant"]:
         """Every method on every backbone."""
-        backbones: dict[str | None, Any] = {None: None}
-        if self.backbones:
-            listed = isinstance(self.backbones, list)
-            backbones = {n: n for n in self.backbones} if listed else {**self.backbones}  # type: ignore[dict-item]
+        backbones: dict[str | None, object] = {None: None}
+        if isinstance(self.backbones, list):
+            backbones = {name: name for name in self.backbones}
+        elif self.backbones:
+            backbones = dict(self.backbones.items())
         methods = _unique([_method(entry) for entry in self.methods], "each method a `name`")
         return [
             self._variant(name, own, label, backbone)
@@ -98,9 +100,7 @@ class GridConfig:
             for name, own in methods.items()
         ]
 
-    def _variant(
-        self, name: str, own: dict[str, Any], label: str | None, backbone: Any
-    ) -> "Variant":
+    def _variant(self, name: str, own: Settings, label: str | None, backbone: object) -> "Variant":
         sections = {s: {**(getattr(self, s) or {}), **(own.get(s) or {})} for s in SECTIONS}
         sections["model"]["strategy"] = own["strategy"]
         if label is not None:
@@ -130,7 +130,7 @@ class Variant:
     backbone: str
     config: Namespace
 
-    def build(self) -> tuple[DomainAdapter, dict[str, Any], dict[str, Any]]:
+    def build(self) -> tuple[DomainAdapter, Settings, Settings]:
         """A fresh model, and the arguments of its DataModule and its Trainer."""
         with explained():
             built = _parser().instantiate(self.config)
@@ -140,12 +140,12 @@ class Variant:
 
     @cached_property
     def inputs(self) -> str:
-        """Equal for variants that need the same pixels and frozen features."""
+        """A key that is the same for variants that need the same pixels and frozen features."""
         names = ("backbone", "pretrained", "trainable_blocks", "views")
         return repr([self.config.data, *(self.config.model[name] for name in names)])
 
     @cached_property
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Settings:
         """All that can change a result, defaults included, as plain data."""
         settings = json.loads(json.dumps(_with_text_keys(self.config), default=_spelled))
         del settings["data"]["num_workers"]
@@ -153,7 +153,7 @@ class Variant:
         return {section: settings[section] for section in SECTIONS}
 
 
-def _with_text_keys(value: Any) -> Any:
+def _with_text_keys(value: object) -> object:
     """Namespaces as dicts, with keys that can be sorted."""
     if isinstance(value, Namespace | dict):
         items = (vars(value) if isinstance(value, Namespace) else value).items()
@@ -161,8 +161,8 @@ def _with_text_keys(value: Any) -> Any:
     return list(map(_with_text_keys, value)) if isinstance(value, list | tuple) else value
 
 
-def _spelled(value: Any) -> str:
-    """Text that tells this setting from any other. An arbitrary object has none."""
+def _spelled(value: object) -> str:
+    """A setting that JSON cannot hold, as text that identifies it. Other objects are refused."""
     if isinstance(value, os.PathLike | timedelta):
         return str(value)
     name = getattr(value, "__qualname__", "<object>")
@@ -188,9 +188,9 @@ def _defaults() -> Namespace:
     return _parser().get_defaults()
 
 
-def _method(entry: Any) -> tuple[str, dict[str, Any]]:
+def _method(entry: object) -> tuple[str, Settings]:
     """A strategy, a list of strategies, or a mapping with `strategy`, `name` and overrides."""
-    own = entry if isinstance(entry, dict) and "class_path" not in entry else {"strategy": entry}
+    own: Settings = entry if isinstance(entry, dict) else {"strategy": entry}
     if isinstance(entry, dict) and "class_path" in entry:
         strategy = {key: entry[key] for key in ("class_path", "init_args") if key in entry}
         own = {"strategy": strategy, **{k: v for k, v in entry.items() if k not in strategy}}
@@ -206,14 +206,14 @@ def _method(entry: Any) -> tuple[str, dict[str, Any]]:
     return str(own.get("name") or "+".join(path.rpartition(".")[2] for path in paths)), own
 
 
-def _backbone_name(model: dict[str, Any]) -> str:
+def _backbone_name(model: Settings) -> str:
     given = model.get("backbone", _defaults().model.backbone)
     listed = given if isinstance(given, list) else [given]
     names = (b.get("name", b.get("class_path")) if isinstance(b, dict) else b for b in listed)
     return "+".join(map(str, names))
 
 
-def _unique(pairs: list[tuple[str, Any]], remedy: str) -> dict[str, Any]:
+def _unique(pairs: list[tuple[str, T]], remedy: str) -> dict[str, T]:
     names = [name for name, _ in pairs]
     if repeated := sorted({name for name in names if names.count(name) > 1}):
         raise InputError(f"The name {short_list(repeated)} is used twice. Give {remedy}.")

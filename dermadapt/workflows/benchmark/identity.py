@@ -13,7 +13,6 @@ from importlib.machinery import PathFinder
 from importlib.util import module_from_spec, resolve_name
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from dermadapt.data.pixels import file_key
 from dermadapt.files import StrPath
@@ -30,13 +29,13 @@ _PACKAGE = Path(__file__).parents[2]
 _PRESENTATION = ("cli/", "reports/")
 
 
-def digest(*parts: Any) -> str:
+def digest(*parts: object) -> str:
     """A short digest of plain data."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 
 def domain_digest(domain: Domain) -> str:
-    """Follows the images' content, names and all that is known of them, but not their folder."""
+    """A digest of the images' content, file names, labels and ids, but not of their folder."""
     paths = list(domain.rows["path"])
     keys = list(in_threads(file_key, paths, f"Checking {domain.name}"))
     facts = domain.rows.drop(columns=["image", "path"]).astype(str).to_dict("list")
@@ -50,7 +49,7 @@ def stamp(path: StrPath) -> tuple[str, str] | None:
 
 
 def source_files(variant: Variant, strategies: list[type]) -> dict[str, Path]:
-    """The package's files, the user's that the settings name, and what those import."""
+    """The code that a run depends on: the package, the user's modules and their imports."""
     named = {_module_of(text) for text in _texts(variant.settings)}
     roots = {sys.modules[kind.__module__] for kind in strategies} | {m for m in named if m}
     files = [*_PACKAGE.rglob("*.py"), *_PACKAGE.rglob("*.toml")]
@@ -59,7 +58,7 @@ def source_files(variant: Variant, strategies: list[type]) -> dict[str, Path]:
 
 
 def variant_digest(variant: Variant, model: DomainAdapter, code: dict[str, Path]) -> str:
-    """Follows the settings, any local weights, and the variant's `source_files`."""
+    """A digest of the settings, any local weights, and the variant's `source_files`."""
     pretrained, weights = model.blueprint.pretrained, []
     if not isinstance(pretrained, bool):
         names = [one.name for one in model.blueprint.backbones if isinstance(one, Backbone)]
@@ -79,7 +78,7 @@ def _module_of(import_path: str) -> ModuleType | None:
     return _located(name) if all(map(str.isidentifier, import_path.split("."))) and name else None
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _texts(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
@@ -88,7 +87,7 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _reachable(roots: set[ModuleType]) -> dict[str, Path]:
-    """The modules that a researcher may edit, among these and all that they import."""
+    """The files of the user's own modules among `roots` and all that those import."""
     packages = {module.__name__.partition(".")[0] for module in roots if _defines_method(module)}
     found: dict[str, Path] = {}
     waiting = list(roots)
@@ -111,7 +110,7 @@ def _located(name: str) -> ModuleType | None:
     return module_from_spec(spec) if spec and is_python else None
 
 
-def _home(item: Any) -> ModuleType | None:
+def _home(item: object) -> ModuleType | None:
     is_code = inspect.isclass(item) or inspect.isfunction(item) or inspect.ismodule(item)
     return inspect.getmodule(item) if is_code else None
 
@@ -121,7 +120,7 @@ def _defines_method(module: ModuleType) -> bool:
 
 
 def _imports(module: ModuleType) -> Iterator[str]:
-    """Names that may be modules, from the text: a constant does not know where it came from."""
+    """The names in a module's import statements, including those inside functions."""
     for node in ast.walk(ast.parse(Path(module.__file__ or "").read_bytes())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

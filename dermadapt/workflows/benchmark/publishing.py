@@ -53,7 +53,7 @@ def publish(results: pd.DataFrame, folder: Path, with_results: bool) -> None:
 
 
 def _keep_dropped_rows(folder: Path, results: pd.DataFrame, digest: str) -> None:
-    """Only the table says which method and target a saved run belongs to."""
+    """Keep a copy of `results.csv` if it names runs that the new one lacks, since only it can."""
     if not set(read_results(folder / RESULTS)["run"]) <= set(results["run"]):
         shutil.copy(folder / RESULTS, folder / "runs" / f"results-{digest[:8]}.csv")
 

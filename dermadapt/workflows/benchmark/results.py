@@ -4,7 +4,7 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import pandas as pd
 
@@ -20,17 +20,35 @@ _NUMBERS += ["target_positives", "adapts", "study_domain", "seconds", "format"]
 _DEFAULTS = {"backbone": "", "target_size": "all", "selection": "oracle", "fold": 0, "seed": 0}
 
 
+class Epoch(TypedDict):
+    """A run's target scores after one epoch, and each criterion that needs no target labels."""
+
+    auroc: float | None
+    auprc: float | None
+    criteria: dict[str, float | None]
+
+
+class Outcome(TypedDict):
+    """The contents of a finished run's file."""
+
+    format: int
+    seconds: float
+    counts: dict[str, int]
+    classes: dict[str, dict[str, int]]
+    epochs: list[Epoch]
+
+
 @dataclass(frozen=True)
 class Run:
     """One cell of the grid: what identifies it in the results, and its file."""
 
-    labels: dict[str, Any]
+    labels: dict[str, str | int]
     file: Path
 
-    def outcome(self) -> dict[str, Any] | None:
+    def outcome(self) -> Outcome | None:
         """The saved outcome, if there is a whole one."""
         try:
-            saved: dict[str, Any] = json.loads(self.file.read_bytes())
+            saved: Outcome = json.loads(self.file.read_bytes())
         except (FileNotFoundError, ValueError):
             return None
         _check_format(saved["format"], self.file)
@@ -44,8 +62,8 @@ class Run:
         return f"{where}: {lines[-1]} (see {log})"
 
 
-def result_rows(run: Run, outcome: dict[str, Any], criterion: str) -> list[dict[str, Any]]:
-    """A run scored at its last epoch, at the one chosen without labels, and at the oracle's."""
+def result_rows(run: Run, outcome: Outcome, criterion: str) -> list[dict[str, object]]:
+    """A run's three rows: the last epoch, the best by `criterion`, and the best by target AUROC."""
     epochs, counts, classes = outcome["epochs"], outcome["counts"], outcome["classes"]
     choices = {
         "last": ("", len(epochs) - 1),
@@ -53,13 +71,14 @@ def result_rows(run: Run, outcome: dict[str, Any], criterion: str) -> list[dict[
         "oracle": ("", _best([epoch["auroc"] for epoch in epochs])),
     }
     as_published = is_study_domain("H", classes["source"]) and is_study_domain(
-        run.labels["target"], classes["target"]
+        str(run.labels["target"]), classes["target"]
     )
     return [
         {
             **run.labels,
             "selection": selection,
-            **{name: _number(epochs[best][name]) for name in ("auroc", "auprc")},
+            "auroc": _number(epochs[best]["auroc"]),
+            "auprc": _number(epochs[best]["auprc"]),
             "criterion": by,
             "epoch": best + 1,
             **counts,
@@ -112,7 +131,7 @@ def _check_format(found: int, path: Path) -> None:
 
 
 def _best(values: list[float | None]) -> int:
-    """The highest, and among equals the latest. With none defined, that is the last."""
+    """The index of the highest value. Ties, and a list with no value, go to the last epoch."""
     return max(range(len(values)), key=lambda n: (-math.inf if values[n] is None else values[n], n))
 
 
