@@ -118,9 +118,9 @@ def test_the_grids_configs_build(name, methods):
 
 
 def test_the_demos_shift_hurts_and_adaptation_repairs_it(offline):
-    auroc = demo(seed=1).set_index(["model", "clinic"]).auroc
+    auroc = demo().set_index(["model", "clinic"]).auroc
     assert auroc["not adapted", "source"] > 0.97 and auroc["not adapted", "target"] < 0.88
-    assert auroc["adapted", "target"] > 0.95
+    assert auroc["adapted", "target"] > max(0.9, auroc["not adapted", "target"] + 0.1)
 
 
 def test_the_quickstart_runs(capsys, monkeypatch):

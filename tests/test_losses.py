@@ -115,8 +115,10 @@ def test_agrees_with_its_definition(name, seed):
     )
 
 
-def test_bsp_needs_no_eigensolver_on_the_device():
+def test_bsp_needs_no_eigensolver_on_an_apple_gpu():
     class OnAppleGPU(torch.Tensor):
+        is_mps = True
+
         @classmethod
         def __torch_function__(cls, function, types, args=(), kwargs=None):
             assert function is not torch.linalg.eigh, "not implemented for this device"

@@ -46,7 +46,8 @@ def afn(features: Tensor, step: float = 1.0) -> Tensor:
 def _top_eigenvalue(gram: Tensor) -> Tensor:
     # The solver raises on an overflowed batch, which a gradient scaler would simply skip. It only
     # supplies the direction, so an overflow still shows in the value.
-    # It runs on the CPU, because Apple GPUs lack it and the matrix is only as wide as the batch.
-    finite = gram.detach().nan_to_num(0, 0, 0).cpu()
+    finite = gram.detach().nan_to_num(0, 0, 0)
+    if finite.is_mps:
+        finite = finite.cpu()  # Apple GPUs have no `eigh` before torch 2.14.
     direction: Tensor = torch.linalg.eigh(finite).eigenvectors[:, -1].to(gram.device)
     return direction @ gram @ direction
