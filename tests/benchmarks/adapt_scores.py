@@ -1,29 +1,38 @@
-"""Prints the tables of docs/results.md: python tests/benchmarks/adapt_scores.py [SECTION...]
+"""Measures what docs/results.md shows: python tests/benchmarks/adapt_scores.py [SECTION...]
 
-Needs ../shared and the pretrained weights. It runs `adapt`'s own training, without its files.
+Each section writes its rows to docs/results/. With no section, prints the page's tables from those
+files. Measuring needs ../shared and the pretrained weights.
 """
 
 import logging
 import sys
-from dataclasses import replace
 from functools import cache
-from itertools import pairwise
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
-from torch import nn
+from PIL import Image, ImageDraw, ImageEnhance, ImageFilter
 
-from dermadapt.model.encoder import build_encoder
+import dermadapt
 from dermadapt.reading.domain import read_domain
-from dermadapt.workflows.adapt import fit_and_assess, read_data
-from dermadapt.workflows.adapt.settings import Settings
 from dermadapt.workflows.recipe import Recipe
 
-DATA = Path(__file__).resolve().parents[3] / "shared/data"
-TARGETS = ["HA", "HLH", "HLP", "BLP", "MU"]
-# Where each of ConvNeXt's three views, and then DINOv2, starts among the features.
-STARTS = [0, 2880, 5760, 8640, 9792]
+ROOT = Path(__file__).resolve().parents[2]
+DATA, RESULTS = ROOT.parent / "shared/data", ROOT / "docs/results"
+CLINICS = {
+    "HAM10000": ["HA", "HLH", "HLP"],
+    "BCN20000": ["BLP"],
+    "MSK": ["M", "MA", "MLH", "MU"],
+    "MILK10k": ["MILK", "MILKC"],
+}
+TARGETS = [name for names in CLINICS.values() for name in names]
+STUDY = TARGETS[:7]
+# HAM contains the other HAM10000 domains.
+TARGETS_OF = {"H": TARGETS, "HAM": TARGETS[3:]}
+CANCERS = ["melanoma", "bcc", "akiec"]
+SCRATCH = TemporaryDirectory()
+OUT = Path(SCRATCH.name)
 
 
 @cache
@@ -31,106 +40,139 @@ def domain(name):
     return read_domain(DATA / f"domains/{name}.csv")
 
 
-@cache
-def encoder():
-    return build_encoder(Recipe().backbones, True, 0, 224)
-
-
-class Columns(nn.Module):
-    """Leaves out features, which ablates a view or a backbone without computing the rest again."""
-
-    def __init__(self, spans):
-        super().__init__()
-        self.kept = np.concatenate([np.arange(*span) for span in spans])
-
-    def forward(self, features):
-        return features[:, self.kept]
-
-
-def run(target, source=None, seed=0, spans=None, **changes):
-    settings = Settings(source or domain("H"), target, seed, recipe=Recipe(**changes))
-    used = encoder()
-    if spans:
-        used = replace(used, trainable=(kept := Columns(spans)), width=len(kept.kept))
-    return fit_and_assess(settings, read_data(settings), used)[1].metrics
-
-
-def line(*cells):
-    print("| " + " | ".join(cells) + " |", flush=True)
-
-
-def pair(scores):
-    return (
-        f"{np.mean([s['auroc'] for s in scores]):.3f} / {np.mean([s['auprc'] for s in scores]):.3f}"
+def run(source, target, seed=0, **changes):
+    """One call of `adapt`, as a row. Its model stays in OUT until the next call."""
+    settings = {"seed": seed, "recipe": Recipe(**changes), "overwrite": True}
+    metrics = dermadapt.adapt(domain(source), domain(target), OUT, **settings).metrics
+    scores, unadapted, read = (
+        metrics["target"],
+        metrics["candidates"]["not adapted"],
+        metrics["domains"][-1],
     )
-
-
-def across(title, runs, candidate=None):
-    """`runs` has a list of seeds' metrics for each target."""
-    scores = [[m["candidates"][candidate or m["chosen"]] for m in seeds] for seeds in runs]
-    line(title, *map(pair, scores), pair([s for seeds in scores[:4] for s in seeds]))
-
-
-def seeds():
-    runs = [[run(domain(name), seed=seed) for seed in range(3)] for name in TARGETS]
-    across("not adapted", runs, "not adapted")
-    across("adapted", runs)
-    for seed in range(3):
-        across(f"seed {seed}", [[each[seed]] for each in runs])
-    for name, each in zip(TARGETS, runs, strict=True):
-        table = pd.json_normalize(each)
-        gain = table["target.auroc"] - table["candidates.not adapted.auroc"]
-        columns = ["target.sensitivity", "candidates.not adapted.sensitivity", "target.specificity"]
-        columns += ["target.brier", "prevalence.true", "prevalence.estimate", "prevalence.used"]
-        line(name, f"{gain.min():+.3f}", *(f"{table[column].mean():.2f}" for column in columns))
-
-
-def ablation():
-    views = list(pairwise(STARTS))
-    stages = [(0, 96), (192, 384), (576, 960), (1344, 2112)]
-    centres = [(start + a, start + b) for start in STARTS[:3] for a, b in stages]
-    variants = {
-        "without DINOv2": {"spans": views[:3]},
-        "without ConvNeXt": {"spans": views[3:]},
-        "only ConvNeXt's plain view, and DINOv2": {"spans": [views[0], views[3]]},
-        "without max pooling": {"spans": [*centres, views[3]]},
-        "without label smoothing": {"label_smoothing": 0.0},
-        "with balanced batches": {"balance": 1},
-        "with 700 nevi": {"max_per_class": 700},
+    row = {
+        "source": source,
+        "target": target,
+        "seed": seed,
+        "melanomas": read["classes"]["melanoma"],
+        **{
+            name: scores[name]
+            for name in ("images", "auroc", "auprc", "sensitivity", "specificity")
+        },
+        **{f"flagged_{name}": scores.get(f"sensitivity_{name}") for name in CANCERS[1:]},
+        "auroc_not_adapted": unadapted["auroc"],
+        "auprc_not_adapted": unadapted["auprc"],
+        "warned": sum(metrics["warnings"].values()) / read["images"],
+        **{
+            name: metrics[name]
+            for name in ("threshold_basis", "camera_overlap", "neighbour_weight")
+        },
+        "expected_change": metrics["expected_change"],
+        "brier": scores["brier"],
+        **{f"prevalence_{name}": metrics["prevalence"][name] for name in ("true", "used")},
     }
-    for title, changes in variants.items():
-        across(title, [[run(domain(name), **changes)] for name in TARGETS])
+    print(*(f"{v:.3f}" if isinstance(v, float) else v for v in row.values()), flush=True)
+    return row
 
 
-def few_labels():
-    for name in ("HLH", "BLP", "MU"):
-        rows = domain(name).rows
-        table = pd.DataFrame({"image": rows.path, "label": rows.label, "lesion_id": rows.lesion})
-        without, with_labels = [], []
-        for seed in range(2):
-            lesions = (
-                table.drop_duplicates("lesion_id").groupby("label").sample(10, random_state=seed)
-            )
-            known = table.lesion_id.isin(lesions.lesion_id)
-            without.append(run(table[~known])["target"])
-            with_labels.append(run(table[~known], [domain("H"), table[known]])["target"])
-        line(name, pair(without), pair(with_labels))
+def scores():
+    for seed in range(3):
+        for source, targets in TARGETS_OF.items():
+            yield from (run(source, target, seed) for target in targets)
 
 
-def seven_classes():
-    ham = pd.read_csv(DATA / "metadata/HAM10000_metadata.csv")
-    ham["image"] = [str(DATA / f"images/{name}.jpg") for name in ham.image_id]
-    others = ham[~ham.dx.isin(["mel", "nv"]) & ham.image.map(lambda path: Path(path).exists())]
-    rows = domain("H").rows
-    own = pd.DataFrame({"image": rows.path, "dx": rows.label, "lesion_id": rows.lesion})
-    source = read_domain(pd.concat([own, others[list(own)]]))
-    runs = [[run(domain(name), source)] for name in TARGETS]
-    across("seven classes", runs)
-    print({k: round(v, 3) for k, v in runs[0][0]["source"].items() if k.startswith("auroc")})
+def other_sources():
+    """Each source's own clinic is left out of its targets."""
+    for source, own in [("M", "MSK"), ("MILK", "MILK10k")]:
+        others = [name for name in ["HLH", "BLP", "M", "MILK"] if name not in CLINICS[own]]
+        yield from (run(source, target) for target in others)
+
+
+def zoomed_out(image):
+    skin = np.median(np.asarray(image).reshape(-1, 3), 0).astype(int)
+    canvas = Image.new("RGB", image.size, tuple(skin))
+    canvas.paste(image.reduce(2), (image.width // 4, image.height // 4))
+    return canvas
+
+
+DAMAGE = {
+    "blurred by 2 pixels": lambda image: image.filter(ImageFilter.GaussianBlur(2)),
+    "blurred by 5 pixels": lambda image: image.filter(ImageFilter.GaussianBlur(5)),
+    "shrunk to 56 pixels": lambda image: image.resize((56, 56), Image.Resampling.BILINEAR),
+    "half the size in the frame": zoomed_out,
+    "half as bright": lambda image: ImageEnhance.Brightness(image).enhance(0.5),
+    "half the contrast": lambda image: ImageEnhance.Contrast(image).enhance(0.5),
+}
+
+
+def document(rng):
+    page = Image.new("RGB", (600, 800), tuple(rng.integers(205, 256, 3)))
+    for line in range(rng.integers(5, 30)):
+        text = f"Consent form, field {line}: ________ {rng.integers(10**9)}"
+        ImageDraw.Draw(page).text((40, 30 + 25 * line), text, "black", font_size=20)
+    return page
+
+
+def classified(images):
+    with TemporaryDirectory() as folder:
+        for number, image in enumerate(images):
+            image.save(f"{folder}/{number}.png", compress_level=1)
+        return dermadapt.classify(OUT / "model.ckpt", folder).predictions
+
+
+def robustness():
+    rng = np.random.default_rng(1)
+    office = sorted((DATA / "office31").glob("*/*/*.jpg"))
+    not_skin = {
+        "office photographs": [Image.open(path) for path in rng.choice(office, 100, replace=False)],
+        "documents": [document(rng) for _ in range(20)],
+    }
+    for source, target in [("H", "M"), ("H", "BLP"), ("H", "MILK"), ("HAM", "MILK")]:
+        run(source, target)
+        rows, flagged = domain(target).rows, pd.read_csv(OUT / "predictions.csv").flagged
+        paths = rows.path[(rows.label == "melanoma") & flagged].sample(30, random_state=0)
+        pair = {"source": source, "target": target}
+        for name, damage in DAMAGE.items():
+            found = classified(damage(Image.open(path)) for path in paths)
+            yield {**pair, "pictures": name, **counts(found)}
+        for name, images in not_skin.items():
+            yield {**pair, "pictures": name, **counts(classified(images))}
+
+
+def counts(found):
+    warned = (found.warning != "").sum()
+    return {"images": len(found), "flagged": found.flagged.sum(), "warned": warned}
+
+
+def print_table(table):
+    table = table.reset_index()
+    for row in [table.columns, ["---"] * table.shape[1], *table.itertuples(index=False)]:
+        print("|", " | ".join(f"{x:.3f}" if isinstance(x, float) else str(x) for x in row), "|")
+    print()
+
+
+def print_tables():
+    runs = pd.read_csv(RESULTS / "scores.csv").assign(
+        change=lambda rows: rows.auroc - rows.auroc_not_adapted
+    )
+    for source, rows in runs.groupby("source"):
+        means = rows.groupby("target", sort=False).mean(numeric_only=True).drop(columns="seed")
+        groups = {"the study's": means.index.intersection(STUDY), "all": means.index}
+        totals = {name: means.loc[targets].mean() for name, targets in groups.items()}
+        clinics = [means.reindex(names).mean() for names in CLINICS.values()]
+        totals["clinics alike"] = pd.DataFrame(clinics).mean()
+        print(f"From {source}. Worst change of a run: {rows.change.min():+.4f}.")
+        print_table(pd.concat([means, pd.DataFrame(totals).T]))
+        print_table(rows.groupby("target", sort=False).sensitivity.agg(["min", "max"]))
+    print_table(pd.read_csv(RESULTS / "other_sources.csv").set_index("source"))
+    pictures = pd.read_csv(RESULTS / "robustness.csv").groupby("pictures", sort=False)
+    print_table(pictures.sum(numeric_only=True))
 
 
 if __name__ == "__main__":
     logging.disable(logging.INFO)
-    for section in (seeds, ablation, few_labels, seven_classes):
-        if section.__name__ in sys.argv or len(sys.argv) == 1:
-            section()
+    RESULTS.mkdir(exist_ok=True)
+    for section in sys.argv[1:]:
+        measure = {f.__name__: f for f in (scores, other_sources, robustness)}[section]
+        pd.DataFrame(measure()).round(4).to_csv(RESULTS / f"{section}.csv", index=False)
+    if len(sys.argv) == 1:
+        print_tables()
