@@ -23,6 +23,9 @@ NAMES = [f"IMG_{number}.jpg" for number in range(4)]
         ["mel/train/a.png", "nv/fold1/b.png"],
         ["patient_1/mel/a.png", "patient_2/nv/b.png"],
         ["mel/a.png", "mel/visit/b.png"],
+        ["train_sep/mel/a.png", "train_sep/nv/b.png", "valid/mel/c.png"],
+        ["mel/a.png", "nv/b.png", "clinic_b/mel/c.png", "extra/scans/nv/d.png"],
+        ["train_mel/a.png", "train_nv/b.png", "mel_test/c.png"],
     ],
 )
 def test_folders_that_are_not_classes_are_passed_over(layout):
@@ -32,7 +35,16 @@ def test_folders_that_are_not_classes_are_passed_over(layout):
     assert dict(zip(rows.image, rows.label, strict=True)) == right
 
 
-@pytest.mark.parametrize("folders", [("train", "val", "test"), ("patient1", "Patient 2", "pat_3")])
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ("train", "val", "test"),
+        ("patient1", "Patient 2", "pat_3"),
+        ("Task3_Training_Input", "Task3_Validation_Input", "Task3_Test_Input"),
+        ("imgs_part_1", "imgs_part_2", "imgs_part_3"),
+        ("2021", "2022-03-04", "4.3.2023"),
+    ],
+)
 def test_a_source_of_splits_or_patients_alone_has_no_labels(folders):
     write_images("f", [f"{folder}/a.png" for folder in folders])
     with pytest.raises(InputError, match=r"no labels.*train, test"):
@@ -40,6 +52,36 @@ def test_a_source_of_splits_or_patients_alone_has_no_labels(folders):
     Path("f", folders[0], "_classes.csv").touch()
     with pytest.raises(InputError, match=r"_classes\.csv has them"):
         _ = tiny_data("f").classes
+
+
+def test_a_class_keeps_the_diagnoses_below_it():
+    write_images("f", ["melanoma/a.png", "other/nevus/b.png", "patch test/c.png"])
+    write_images("f", ["$RECYCLE.BIN/d.png", "unsorted/e.png"], seed=1)
+    assert list(read_domain("f").rows.label) == ["melanoma", "other", "patch test", ""]
+
+
+@pytest.mark.parametrize(
+    ("first", "same", "other"),
+    [("P01", "P01", "P02"), ("Patient 1", "patient_01", "patient_10")],
+)
+def test_a_patients_folders_are_one_patient_in_every_class(first, same, other):
+    write_images("f", [f"mel/{first}/a.png", f"nv/{same}/b.png", f"nv/{other}/c.png"])
+    patients = read_domain("f").rows.set_index("image").patient
+    assert patients[f"mel/{first}/a.png"] == patients[f"nv/{same}/b.png"] != ""
+    assert patients.nunique() == 2
+
+
+@pytest.mark.parametrize(
+    ("count", "patients"), [(2, {""}), (5, {"100", "101", "102", "103", "104"})]
+)
+def test_many_numbered_folders_below_the_classes_are_patients(count, patients):
+    write_images("f", [f"{name}/{100 + n}/a.png" for name in ("mel", "nv") for n in range(count)])
+    assert set(read_domain("f").rows.patient) == patients
+
+
+def test_a_clinical_photograph_is_told_by_its_name_beside_dermoscopic_ones():
+    write_images("f", ["1_clinical.png", "1_dermoscopic.png", "2.png"])
+    assert list(read_domain("f").rows.image) == ["1_dermoscopic.png", "2.png"]
 
 
 def test_folders_named_for_patients_and_lesions_give_ids():

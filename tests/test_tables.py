@@ -392,3 +392,30 @@ def test_other_formats_are_named_wherever_they_are_given(name, content, kind):
         with pytest.raises(InputError, match=kind) as error:
             read_domain(given)
         assert "(missing)" not in str(error.value)
+
+
+def read_rows(header, *rows):
+    write_images(".", [f"{number}.png" for number in range(len(rows))])
+    lines = [f"image,{header}", *(f"{number}.png,{row}" for number, row in enumerate(rows))]
+    Path("rows.csv").write_text("\n".join(lines))
+    return read_domain("rows.csv").rows
+
+
+@pytest.mark.parametrize(
+    "header", ["PatientenID", "anon_patient_id", "Patient ID (pseudonym)", "NHS number", "case_id"]
+)
+def test_a_patient_column_is_found_by_its_words(header):
+    rows = read_rows(f"label,patient_age,{header}", "mel,50,a", "nv,50,b")
+    assert list(rows.patient) == ["a", "b"]
+
+
+def test_a_column_in_which_melanoma_is_0_is_not_read_the_wrong_way_round():
+    with pytest.raises(InputError, match="--label_column dx"):
+        read_rows("dx,label", "mel,0", "nv,1")
+    assert list(read_rows("dx,label", "mel,1", "nv,0").label) == ["1", "0"]
+    assert list(read_rows("dx,label", "mel,0", "nv,0", "bcc,1").label) == ["0", "0", "1"]
+
+
+def test_other_words_for_no_diagnosis_for_melanoma_and_for_not_dermoscopy():
+    kinds = ["n.d.,", "in progress,", "8743/3,dermoscopic", "nv,non-dermoscopic"]
+    assert list(read_rows("label,Imaging modality", *kinds).label) == ["", "", "melanoma"]

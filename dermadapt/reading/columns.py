@@ -29,6 +29,7 @@ ROW_FOR_EACH_IMAGE = (
 _USUAL = KNOWN["columns"]
 _DERMOSCOPY = any_of(KNOWN["wording"]["dermoscopy"])
 _OTHER_IMAGE_TYPES = any_of(KNOWN["wording"]["other_image_types"])
+_COLUMN_WORDS = {role: any_of(patterns) for role, patterns in KNOWN["column_words"].items()}
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,12 @@ class Columns:
         """The headers that can play a role, best first."""
         named = self.named().get(role)
         return list(dict.fromkeys([*([named] if named else []), *_USUAL[role]]))
+
+    def present(self, role: str, header: Collection[str]) -> list[str]:
+        """The columns of a table that can play a role, best first."""
+        listed = [name for name in self.candidates(role) if name in header]
+        pattern = _COLUMN_WORDS.get(role)
+        return listed or [name for name in header if pattern and pattern.search(words(name))]
 
     def check_used(self, headers: Mapping[str, Sequence[str]]) -> None:
         """Refuse a column that no table has, and a usual label column that the user overrode."""
@@ -79,7 +86,8 @@ def open_table(table: Path | pd.DataFrame, columns: Columns, extra: Collection[s
         labels = _label_columns(header, columns) or [
             n for n in header if header.count(n) == 1 or class_name(n) in KNOWN["synonyms"]
         ]
-        return {*columns.named().values(), *USUAL_COLUMNS, *labels, *extra} - {""}
+        ids = [name for role in _COLUMN_WORDS for name in columns.present(role, header)]
+        return {*columns.named().values(), *USUAL_COLUMNS, *labels, *ids, *extra} - {""}
 
     try:
         return read_table(table, columns.candidates("image"), wanted)
@@ -105,6 +113,8 @@ def interpret(table: Table, columns: Columns) -> tuple[pd.DataFrame, list[str]]:
         },
         dtype=object,
     )
+    if used["label"] and used["label"][0] != columns.named().get("label"):
+        _check_one_is_positive(table, rows["label"], used["label"][0])
     rows, notes = _dermoscopic(table, rows)
     # A table of just these two, such as a list, leaves nothing to choose.
     if columns.named() or not {"image", "label"}.issuperset(table.header):
@@ -129,7 +139,7 @@ def _is_other_image_type(text: str) -> bool:
 
 def _first_present(cells: pd.DataFrame, columns: Columns, role: str) -> list[str]:
     """The best column for a role as a list of one, or an empty list. Filled columns go first."""
-    present = [name for name in columns.candidates(role) if name in cells]
+    present = columns.present(role, list(cells))
     named = columns.named().get(role)
     return ([name for name in present if name == named or any(cells[name])] or present)[:1]
 
@@ -156,6 +166,20 @@ def _labels(
         is_blank = labels.isin([x for x in labels.unique() if spelling(x) in KNOWN["blank_labels"]])
         labels = labels.mask(is_blank, table.cells[name])
     return labels, names
+
+
+def _check_one_is_positive(table: Table, labels: "pd.Series[str]", column: str) -> None:
+    """Refuse a 0/1 column in which 0 is melanoma, as after numbering names alphabetically."""
+    if set(labels) - {""} != {"0", "1"}:
+        return
+    for other in (name for name in _USUAL["label"] if name in table.cells):
+        names = map_distinct(table.cells[other], class_name)
+        is_known, is_positive = (names != "") & (labels != ""), names.isin(KNOWN["positive_labels"])
+        if is_positive[is_known].any() and (is_positive == (labels == "0"))[is_known].all():
+            raise InputError(
+                f"In {table.name}, {column} is 0 wherever {other} is {names[is_positive].iloc[0]}, "
+                f"but 1 would be the class to detect. Give --label_column {other}."
+            )
 
 
 def _dermoscopic(table: Table, rows: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:

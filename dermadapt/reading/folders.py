@@ -1,7 +1,9 @@
 """Lists the pictures below a folder, and reads classes, lesions and patients from its folders."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 import pandas as pd
@@ -18,6 +20,9 @@ _FOLDERS = {role: any_of(patterns) for role, patterns in KNOWN["folders"].items(
 _OF_IMAGES = r"(?: (?:images?|photos?|pictures))?"
 _DERMOSCOPY = any_of(f"{name}{_OF_IMAGES}" for name in KNOWN["wording"]["dermoscopy"])
 _OTHER_IMAGE_TYPES = any_of(f"{n}{_OF_IMAGES}" for n in KNOWN["wording"]["other_image_types"])
+_SPLIT_WORDS = any_of(KNOWN["wording"]["split_words"])
+_HIDDEN = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
+_FEWEST_NUMBERED_PATIENTS = 5
 _KNOWN_CLASSES = {MELANOMA, NEVUS, "benign", "malignant", *KNOWN["one_hot"]["classes"]}
 
 
@@ -40,7 +45,7 @@ def walk(folder: Path, skip_unreadable: bool = False) -> Iterator[str]:
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(f for f in folders if not f.startswith((".", "__MACOSX", "@eaDir")))
+        folders[:] = sorted(name for name in folders if not name.startswith(_HIDDEN))
         prefix = "".join(f"{part}/" for part in Path(here).relative_to(folder).parts)
         yield from (prefix + name for name in sorted(names) if not name.startswith("."))
 
@@ -82,7 +87,7 @@ def folder_rows(folder: Path, names: Sequence[str]) -> tuple[pd.DataFrame, list[
             "given_label": map_distinct(labels, spelling),
             "label": map_distinct(labels, class_name),
             "lesion": map_distinct(parents, _lesion),
-            "patient": map_distinct(parents, _patient),
+            "patient": parents.map(_patients(classes)).astype(object),
             "path": [str(root / name) for name in names],
         },
         dtype=object,
@@ -104,7 +109,9 @@ def _class_folders(parents: list[str]) -> dict[str, str]:
         is_type = _DERMOSCOPY.fullmatch(words(name))
         return bool(name) and not is_type and not any(_is(role, name) for role in _FOLDERS)
 
-    paths = [list(filter(may_be_class, parent.split("/"))) for parent in parents]
+    renamed = _without_split_words({name for parent in parents for name in parent.split("/")})
+    paths = [[renamed.get(name, name) for name in parent.split("/")] for parent in parents]
+    paths = [list(filter(may_be_class, path)) for path in paths]
     # A folder that holds everything, such as `melanoma_study`, is a title.
     titles = {
         n for n in (paths or [[]])[0] if only_mentions_diagnosis(n) and all(n in p for p in paths)
@@ -115,10 +122,38 @@ def _class_folders(parents: list[str]) -> dict[str, str]:
     several = [n for n, names in enumerate(levels) if len(names) > 1]
     known = [n for n, names in enumerate(levels) if _KNOWN_CLASSES & set(map(class_name, names))]
     level = ([n for n in known if n in several] or known or several or [0])[0]
-    return {
-        parent: path[level] if len(path) > level else _known_class(path)
-        for parent, path in zip(parents, paths, strict=True)
+    classes = {class_name(path[level]) for path in paths if len(path) > level} - {""}
+    # A folder beside the classes that holds them again, as in `clinic_b/melanoma`, is no class.
+    holders = {
+        path[level]
+        for path in paths
+        for below in path[level + 1 :]
+        if class_name(below) in classes - {class_name(path[level])} and not below.isdigit()
     }
+    holders = {name for name in holders if class_name(name) not in _KNOWN_CLASSES}
+
+    def class_folder(path: list[str]) -> str:
+        if len(path) <= level:
+            return _known_class(path)
+        if path[level] not in holders:
+            return path[level]
+        below = path[level + 1 :]
+        return next((name for name in below if class_name(name) in classes), [*below, ""][0])
+
+    return {parent: class_folder(path) for parent, path in zip(parents, paths, strict=True)}
+
+
+def _without_split_words(names: set[str]) -> dict[str, str]:
+    """What is left of names such as `train_mel`: a known class, or else empty text.
+
+    A single such name among the folders may be a class, such as `patch test`, and is left alone.
+    """
+    rest = {
+        n: _SPLIT_WORDS.sub("", words(n)).strip() for n in names if _SPLIT_WORDS.search(words(n))
+    }
+    if len(rest) < 2:
+        return {}
+    return {name: left if class_name(left) in _KNOWN_CLASSES else "" for name, left in rest.items()}
 
 
 def _known_class(path: list[str]) -> str:
@@ -132,16 +167,40 @@ def _lesion(parent: str) -> str:
     return "" if at is None else "/".join(p for p in parts[: at + 1] if not _is("splits", p))
 
 
-def _patient(parent: str) -> str:
-    return next((name for name in parent.split("/") if _is("patient", name)), "")
+def _patients(classes: dict[str, str]) -> dict[str, str]:
+    """For each path of folders, the one that names its patient, in one spelling for each."""
+    below_class = {
+        p: f"/{p}".partition(f"/{name}/")[2].split("/")[0] for p, name in classes.items()
+    }
+    numbers = {
+        n for n in below_class.values() if n.isdigit() and len(n) > 2 and not _is("dates", n)
+    }
+    # A few numbered folders may be batches or picture sizes. Many are people.
+    numbers = numbers if len(numbers) >= _FEWEST_NUMBERED_PATIENTS else set()
+    first_spelling: dict[tuple[str, ...], str] = {}
+
+    def patient(parent: str) -> str:
+        number = below_class[parent] if below_class[parent] in numbers else ""
+        name = next((name for name in parent.split("/") if _is("patient", name)), number)
+        without_padding = re.findall(r"[a-z]+|[1-9]\d*|0$", name.lower())
+        return first_spelling.setdefault(tuple(without_padding), name)
+
+    return {parent: patient(parent) for parent in classes}
 
 
 def _other_image_types(names: list[str]) -> dict[str, None]:
-    """The pictures in folders such as `clinical`, if there is one such as `dermoscopic` too."""
-    parents = {name.rpartition("/")[0] for name in names}
-    folders = {parent: list(map(words, parent.split("/"))) for parent in parents}
-    dermoscopic = {p for p in parents if any(map(_DERMOSCOPY.fullmatch, folders[p]))}
-    others = {
-        p for p in parents - dermoscopic if any(map(_OTHER_IMAGE_TYPES.fullmatch, folders[p]))
-    }
-    return dict.fromkeys(n for n in names if dermoscopic and n.rpartition("/")[0] in others)
+    """Pictures whose folder or last word is such as `clinical`, if others say `dermoscopic`."""
+
+    @cache
+    def is_dermoscopic(folder: str, last_word: str) -> bool | None:
+        parts = [*map(words, folder.split("/")), last_word]
+        if any(map(_DERMOSCOPY.fullmatch, parts)):
+            return True
+        return False if any(map(_OTHER_IMAGE_TYPES.fullmatch, parts)) else None
+
+    kinds = {}
+    for name in names:
+        folder, _, file = name.rpartition("/")
+        last_word = words(os.path.splitext(file)[0]).rpartition(" ")[2]
+        kinds[name] = is_dermoscopic(folder, "" if last_word.isdigit() else last_word)
+    return dict.fromkeys(n for n in names if kinds[n] is False) if any(kinds.values()) else {}
