@@ -257,3 +257,19 @@ def test_labels_and_ids_of_a_dataset_as_tensors():
             read_domain(TensorDataset(images, unclear))
     items = [{"image": images[0], "lesion_id": i} for i in (torch.tensor(7), 7.0, None, np.nan)]
     assert list(read_domain(items).rows.lesion) == ["7", "7", "", ""]
+
+
+@pytest.mark.parametrize(
+    "names", [{"class_names": ["mel", "nv"]}, {"idx_to_class": {1: "nv", 0: "mel"}}]
+)
+def test_a_wrapper_that_shuffles_must_name_its_classes(names):
+    class Shuffled(Wrapper):
+        def __getitem__(self, index):
+            return self.inner[[0, 2, 1, 3][index]]
+
+    write_images("f", ["mel/a.png", "mel/b.png", "nv/c.png", "nv/d.png"])
+    dataset = Shuffled(ImageFolder("f"))
+    with pytest.raises(InputError, match="which label is which"):
+        read_domain(dataset)
+    vars(dataset).update(names)
+    assert list(read_domain(dataset).rows.label) == ["melanoma", "nevus", "melanoma", "nevus"]

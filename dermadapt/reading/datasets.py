@@ -3,6 +3,7 @@
 import hashlib
 import os
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Protocol, TypeGuard
 
@@ -20,6 +21,7 @@ from dermadapt.reading.diagnoses import class_name
 from dermadapt.reading.vocabulary import KNOWN, column_name, identifiers, map_distinct, spelling
 
 _LONGEST_SIDE = 1024
+_NAME_ATTRIBUTES = ("classes", "class_names", "CLASSES", "idx_to_class", "id2label")
 
 
 class MapStyleDataset(Protocol):
@@ -100,8 +102,16 @@ def _label(given: object, index: int) -> int | str:
 def _named(dataset: MapStyleDataset, labels: list[int | str]) -> list[str]:
     """The labels as text. Numbers take the class names of the dataset that they come from."""
     origins = {n: _origin(dataset, n) for n, label in enumerate(labels) if isinstance(label, int)}
+    # For each dataset inside, the pairs of an item's number there and the label that came out.
+    pairs: dict[int, set[tuple[int, int | str]]] = defaultdict(set)
+    for index, (origin, at) in origins.items():
+        if (listed := _listed_label(origin, at)) is not None:
+            pairs[id(origin)].add((listed, labels[index]))
+    for origin in {id(origin): origin for origin, _ in origins.values()}.values():
+        if len(dict(pairs[id(origin)])) < len(pairs[id(origin)]):  # The items were reordered.
+            raise _unnamed_labels(dataset, _class_names(origin))
     # After a `target_transform` or a wrapper has changed the numbers, the names no longer fit.
-    renumbered = {id(o) for n, (o, at) in origins.items() if _is_renumbered(o, at, labels[n])}
+    renumbered = {key for key, found in pairs.items() if any(a != b for a, b in found)}
     named = list(map(str, labels))
     for index, (origin, _) in origins.items():
         if (names := _class_names(origin)) and id(origin) not in renumbered:
@@ -117,7 +127,8 @@ def _named(dataset: MapStyleDataset, labels: list[int | str]) -> list[str]:
 def _class_names(dataset: object) -> Sequence[object]:
     features = getattr(dataset, "features", None)
     feature = features.get("label") if isinstance(features, Mapping) else None
-    for names in (getattr(dataset, "classes", None), getattr(feature, "names", None)):
+    stated = [getattr(dataset, attribute, None) for attribute in _NAME_ATTRIBUTES]
+    for names in (*stated, getattr(feature, "names", None)):
         if isinstance(names, Mapping) and set(names) == set(range(len(names))):
             return [names[number] for number in range(len(names))]
         if isinstance(plain := _plain(names), list | tuple):
@@ -140,20 +151,24 @@ def _origin(dataset: object, index: int) -> tuple[object, int]:
             if is_dataset(dataset) and len(dataset) == len(inner):
                 return _origin(inner, index)
             if names := _class_names(_origin(inner, 0)[0]):
-                raise InputError(
-                    f"{type(dataset).__name__} wraps a dataset of {short_list(names)}, but does "
-                    "not say "
-                    "which label is which. Give it the attribute `classes`: a name for each number."
-                )
+                raise _unnamed_labels(dataset, names)
     return dataset, index
 
 
-def _is_renumbered(origin: object, index: int, label: int | str) -> bool:
-    """Whether a label differs from the one that torchvision's `targets` list for the item."""
+def _unnamed_labels(wrapper: object, names: Sequence[object]) -> InputError:
+    return InputError(
+        f"{type(wrapper).__name__} wraps a dataset of {short_list(names)}, but does not say which "
+        "label is which. Give it the attribute `classes`: a name for each number."
+    )
+
+
+def _listed_label(origin: object, index: int) -> int | None:
+    """The label that a torchvision dataset's `targets` list for an item."""
     targets = getattr(origin, "targets", None)
     if not (hasattr(origin, "class_to_idx") and is_dataset(targets) and index < len(targets)):
-        return False
-    return isinstance(listed := _plain(targets[index]), int) and listed >= 0 and listed != label
+        return None
+    listed = _plain(targets[index])
+    return listed if isinstance(listed, int) and listed >= 0 else None
 
 
 def _as_image(image: object, index: int) -> Image.Image:
