@@ -1,12 +1,16 @@
 """Unsupervised domain adaptation for dermoscopy, on PyTorch Lightning."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dermadapt.data.datamodule import DomainDataModule
+    from dermadapt.data.spec import InputSpec
     from dermadapt.errors import InputError
     from dermadapt.model.adapter import DomainAdapter
+    from dermadapt.model.backbones import Backbone
+    from dermadapt.model.encoder import Encoder
+    from dermadapt.model.predictor import Predictor
     from dermadapt.strategies.base import Context, Neck, Outputs, Phase, Strategy, Survey
     from dermadapt.workflows.adapt import adapt
     from dermadapt.workflows.benchmark import benchmark
@@ -19,13 +23,17 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Backbone",
     "Context",
     "DomainAdapter",
     "DomainDataModule",
+    "Encoder",
     "InputError",
+    "InputSpec",
     "Neck",
     "Outputs",
     "Phase",
+    "Predictor",
     "Strategy",
     "Survey",
     "adapt",
@@ -39,6 +47,10 @@ __all__ = [
 
 # Names load on first use, because importing torch takes seconds and `--help` must not.
 _MODULES = {
+    "Backbone": "model.backbones",
+    "Encoder": "model.encoder",
+    "InputSpec": "data.spec",
+    "Predictor": "model.predictor",
     "DomainAdapter": "model.adapter",
     "DomainDataModule": "data.datamodule",
     "InputError": "errors",
@@ -47,7 +59,7 @@ _MODULES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _MODULES:
         raise AttributeError(f"module 'dermadapt' has no attribute {name!r}")
     return getattr(import_module(f"dermadapt.{_MODULES[name]}"), name)

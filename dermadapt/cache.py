@@ -16,7 +16,7 @@ from dermadapt.files import replacing
 
 VARIABLE = "DERMADAPT_CACHE"
 _CHECKSUM_BYTES = 4
-_OWN_FILE = re.compile(r"[0-9a-f]{32,}(-\w+|\.bmp)?|\.lock|\.[0-9a-f]{32}\.part")
+_OWN_FILE = re.compile(r"[0-9a-f]{32,}(-\w+|\.bmp)?|\.lock\d*|\.[0-9a-f]{32}\.part")
 
 
 def location() -> Path:
@@ -72,9 +72,9 @@ class CacheFolder:
             scratch.write_bytes(entry + _checksum(entry))
 
     @contextmanager
-    def exclusive(self) -> Iterator[None]:
+    def exclusive(self, shard: int = 0) -> Iterator[None]:
         """Make other ranks and commands wait, so that they find the entries and skip the work."""
-        lock = FileLock(self.folder / ".lock", mode=0o600)
+        lock = FileLock(self.folder / f".lock{shard or ''}", mode=0o600)
         with self.writing():
             lock.acquire()
         try:

@@ -12,7 +12,7 @@ class MeanTeacher(Strategy):
 
     Args:
         weight: The factor on the loss.
-        momentum: The share of its own weights that the teacher keeps at each step.
+        momentum: The fraction of its own weights that the teacher keeps at each step.
     """
 
     uses_second_view = True

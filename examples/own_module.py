@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dermadapt import Context, DomainDataModule, Outputs
-from dermadapt.data.batches import Batch, Samples
+from dermadapt.data.batches import Batch, LabelledSamples
 from dermadapt.data.synthetic import write_clinics
 from dermadapt.strategies import DANN
 
@@ -40,7 +40,7 @@ class MyModule(LightningModule):
         self.log("loss", loss, prog_bar=True)
         return loss
 
-    def test_step(self, batch: Samples) -> None:
+    def test_step(self, batch: LabelledSamples) -> None:
         is_right = self(batch.images).logits.argmax(1) == batch.labels
         self.log("accuracy", is_right.float().mean(), batch_size=len(is_right))
 

@@ -128,7 +128,7 @@ def test_without_network_or_weights_the_error_says_how_to_pass_a_file(
     assert command(*arguments, "--pretrained", ".")[0] == 0
     found = torch.load("out/model.ckpt")["state_dict"]
     assert torch.equal(
-        found["predictor.prefix.branches.0.model.model.conv1.0.weight"], stored["conv1.0.weight"]
+        found["predictor.network.encoder.backbone.conv1.0.weight"], stored["conv1.0.weight"]
     )
 
 

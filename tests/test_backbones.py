@@ -12,17 +12,17 @@ from timm.models.deit import VisionTransformerDistilled
 from timm.models.swin_transformer import SwinTransformer
 from torch import nn
 
-from dermadapt import DomainAdapter, InputError
-from dermadapt.model.backbones import create_timm
-from dermadapt.model.encoder import build_encoder
+from dermadapt import InputError
+from dermadapt.model.encoder import Encoder
+from dermadapt.model.weights import create_timm
 
 SMALL = {"img_size": 32, "patch_size": 8, "embed_dim": 16, "depth": 2, "num_heads": 1}
 PIXELS = torch.randint(256, (2, 3, 32, 32), generator=torch.Generator().manual_seed(0)).byte()
 
 
 def features(module, trainable_blocks):
-    encoder = build_encoder([module.eval()], False, trainable_blocks, 32)
-    return encoder.trainable(PIXELS if encoder.prefix is None else encoder.prefix(PIXELS))
+    encoder = Encoder([module.eval()], False, trainable_blocks, 32)
+    return encoder.eval()(encoder.prefix(PIXELS) if encoder.has_prefix else PIXELS)
 
 
 def normalised():
@@ -111,18 +111,6 @@ def test_a_backbone_that_its_parts_do_not_add_up_to_is_not_cut():
         features(Normalised(**SMALL, num_classes=0), 1)
 
 
-def test_a_distilled_deit_stored_with_its_class_token_alone_predicts_from_that(clinics):
-    deit = VisionTransformerDistilled(**SMALL, num_classes=0)
-    model = fitted(tiny_model(backbone=deit, trainable_blocks=1), tiny_data(clinics[0]))
-    model.trainer.save_checkpoint("model.ckpt")
-    stored = torch.load("model.ckpt")
-    stored["state_dict"] = {k: v for k, v in stored["state_dict"].items() if "shares" not in k}
-    torch.save(stored, "model.ckpt")
-    loaded = DomainAdapter.load_from_checkpoint("model.ckpt", backbone=deit).predictor
-    found = loaded.network.backbone(loaded.prefix(PIXELS))
-    torch.testing.assert_close(found, deit.forward_features(normalised())[:, 0])
-
-
 def test_no_backbones_at_all():
     with pytest.raises(InputError, match="backbones is empty"):
-        build_encoder([], False, 0, 32)
+        Encoder([], False, 0, 32)

@@ -11,7 +11,7 @@ from helpers import ROOT, TINY_ADAPT, TINY_FLAGS, write_images
 
 from dermadapt import InputError, Outputs, adapt, benchmark, cache, demo
 from dermadapt.files import ResultFile, ResultFolder, locked
-from dermadapt.model.outputs import Collector
+from dermadapt.model.scoring import Collector
 
 FIXTURES = ROOT / "tests/fixtures"
 

@@ -11,7 +11,8 @@ from torch import nn
 from dermadapt import DomainAdapter, InputError
 from dermadapt.model.backbones import Backbone
 from dermadapt.model.cuts import cut
-from dermadapt.model.encoder import Prefix
+from dermadapt.model.encoder import Encoder
+from dermadapt.model.scoring import outputs_of
 from dermadapt.model.speed import ConvolvedLinear, fold_batch_norm
 from dermadapt.strategies import MCC
 
@@ -22,13 +23,13 @@ def test_the_two_parts_compute_the_whole(name, blocks):
     model, images = timm.create_model(name, num_classes=0).eval(), torch.randn(2, 3, 160, 160)
     bottom, top = cut(model, blocks)
     torch.testing.assert_close(top(bottom(images)), model(images))
-    assert sum(p.numel() for p in [*bottom.parameters(), *top.parameters()]) == sum(
-        p.numel() for p in model.parameters()
-    )
+    encoder = Encoder(model, trainable_blocks=blocks, image_size=160)
+    assert encoder.backbone is model
+    assert {p for p in model.parameters() if p.requires_grad} == set(top.parameters())
 
 
 def test_frozen_layers_see_each_image_and_view_once(clinics, empty_cache, monkeypatch):
-    seen, compute = [], Prefix.compute
+    seen, compute = [], Encoder.prefix
 
     def counting(self, images, view):
         seen.append(len(images))
@@ -40,7 +41,7 @@ def test_frozen_layers_see_each_image_and_view_once(clinics, empty_cache, monkey
         fitted(model, tiny_data(*clinics, seed=seed, image_size=image_size))
         return sum(seen)
 
-    monkeypatch.setattr(Prefix, "compute", counting)
+    monkeypatch.setattr(Encoder, "prefix", counting)
     assert images_seen() == 2 * 122
     assert images_seen() == 0
     assert images_seen(views=["plain", "turned"]) == 122
@@ -71,13 +72,13 @@ def test_cached_and_direct_predictions_agree_for_backbones_side_by_side(clinics)
     settings = {"backbone": ["test_vit", "test_convnext"], "views": ["plain", "zoomed"]}
     model = fitted(tiny_model(trainable_blocks=1, **settings), data := tiny_data(*clinics))
     untrained = fitted(tiny_model(trainable_blocks=1, lr=0, **settings), tiny_data(*clinics))
-    assert not differing(
-        model.predictor.prefix.state_dict(), untrained.predictor.prefix.state_dict()
-    )
+    moved = differing(model.backbone.state_dict(), untrained.backbone.state_dict())
+    assert moved and all(model.backbone.get_parameter(name).requires_grad for name in moved)
     model.trainer.save_checkpoint("model.ckpt")
-    pixels = torch.stack([torch.tensor(data.pixels[key]) for key in data.splits.predict.keys])
-    direct = DomainAdapter.load_from_checkpoint("model.ckpt")(pixels.permute(0, 3, 1, 2))
-    torch.testing.assert_close(direct, model.outputs_for(data.splits.predict).logits)
+    splits = data.splits_for(model.input_spec)
+    pixels = splits.pixels.batch(splits.predict.keys)
+    direct = DomainAdapter.load_from_checkpoint("model.ckpt")(pixels)
+    torch.testing.assert_close(direct, outputs_of(model.predictor, splits.predict).logits)
 
 
 @pytest.mark.parametrize(

@@ -217,7 +217,7 @@ def test_a_class_is_limited_to_the_images_that_its_camera_does_not_give_away():
     assert (read["classes"]["nevus"], read["used"]) == (80, {"melanoma": 40, "nevus": 45})
     assert "melanoma 40, nevus 45" in Path("out/report.html").read_text()
     data = tiny_data(source, validation_share=0)
-    kept = limit_classes(data.splits.train, data.pixels, 45)
+    kept = limit_classes(data.splits.train, data.splits.pixels, 45)
     assert (kept.index >= len(own)).sum() < 15, "a draw at random would keep 22 blue ones"
 
 

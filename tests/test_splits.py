@@ -22,7 +22,7 @@ from helpers import (
 from PIL import Image
 
 from dermadapt import DomainAdapter, InputError, Strategy, adapt, classify
-from dermadapt.data.datamodule import Needs
+from dermadapt.data.spec import InputSpec
 from dermadapt.data.splits import describe
 from dermadapt.reading.labels import Classes
 
@@ -254,7 +254,7 @@ def test_a_stored_model_leaves_out_of_scores_what_adapt_does(clinics):
     assert scores["images"] == result.metrics["target"]["images"] == 4
     model, data = DomainAdapter.load_from_checkpoint("out/model.ckpt"), tiny_data(None, target)
     quiet_trainer().test(model, data, verbose=False)
-    assert list(np.flatnonzero(data.splits.test.labels >= 0)) == [4, 6, 7, 9]
+    assert list(np.flatnonzero(data.splits_for(model.input_spec).test.labels >= 0)) == [4, 6, 7, 9]
     assert all(re.fullmatch("(rings1:)?[0-9a-f]+", mark) for mark in model.predictor.trained_on)
 
 
@@ -263,8 +263,10 @@ def test_digests_that_older_models_stored_still_match():
     picture = Image.open(target.image[0])
     digest = hashlib.sha256(repr(picture.size).encode() + picture.tobytes()).hexdigest()
     data = tiny_data(None, target)
-    data.serve(Needs(classes=Classes(("melanoma", "nevus"), None), trained_on={digest[:16]}))
-    assert list(data.splits.test.labels) == [-1, 1]
+    spec = InputSpec(
+        classes=Classes(("melanoma", "nevus"), None), trained_on=frozenset([digest[:16]])
+    )
+    assert list(data.splits_for(spec).test.labels) == [-1, 1]
 
 
 @needs_shared

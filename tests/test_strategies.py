@@ -207,7 +207,7 @@ def test_losses_add_up(clinics):
 def test_conflicts_are_refused_with_the_remedy():
     with pytest.raises(InputError, match=r"different necks.*neck="):
         DomainAdapter([DAN(), AFN()])
-    assert DomainAdapter([DAN(), AFN()], neck=Neck(64)).blueprint.neck.width == 64
+    assert DomainAdapter([DAN(), AFN()], neck=Neck(64)).neck.width == 64
     with pytest.raises(InputError, match=r"different phases.*Drop"):
         DomainAdapter([ADDA(), BSP()])
 

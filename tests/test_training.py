@@ -231,7 +231,7 @@ def test_width_and_normalisation_come_from_the_backbone(backbone, clinics):
     import timm
 
     model = fitted(tiny_model(backbone=backbone), tiny_data(clinics[0]), max_epochs=1)
-    mean = model.predictor.network.backbone.branches[0].mean
+    mean = model.predictor.network.encoder.mean
     assert mean.flatten().tolist() == pytest.approx(timm.get_pretrained_cfg(backbone).mean)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from dermadapt.cli.arguments import LIGHTNING_COMMANDS, build_parser
 from dermadapt.errors import DivergedError, InputError
+from dermadapt.process import keeping_memory
 from dermadapt.progress import printable
 
 
@@ -19,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from dermadapt.cli import commands, terminal
 
     try:
-        with terminal.attached():
+        with terminal.attached(), keeping_memory():
             if options is None:
                 from dermadapt.cli.training import run_lightning
 

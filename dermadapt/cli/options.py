@@ -12,7 +12,7 @@ from dermadapt.cli.arguments import add_classes, add_reading
 from dermadapt.errors import InputError
 from dermadapt.model.adapter import DomainAdapter
 from dermadapt.model.checkpoint import read_checkpoint
-from dermadapt.model.resuming import SETTINGS_KEY
+from dermadapt.model.settings import SETTINGS_KEY
 from dermadapt.workflows.configs import read_yaml
 
 _SECTIONS = ("model", "data", "trainer")

@@ -144,8 +144,9 @@ class _PredictionWriter(Callback):
         self.result = result
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        assert isinstance(pl_module, DomainAdapter) and pl_module.data.target is not None
-        self.result.protect(list(pl_module.data.target.rows["path"]))
+        assert isinstance(pl_module, DomainAdapter)
+        if (target := pl_module.data.target) is not None:
+            self.result.protect(list(target.rows["path"]))
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:

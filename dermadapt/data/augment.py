@@ -1,10 +1,9 @@
 """Seeded albumentations for training, and the centre crop for scoring."""
 
-import os
 import random
 from importlib import import_module
-from typing import Any
-from unittest.mock import patch
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +11,11 @@ from PIL import Image
 from torch import Tensor
 
 from dermadapt.errors import InputError
+from dermadapt.process import environment_variable
+
+# A transform, a list of them, or the same as `class_path` and `init_args` entries. Its classes
+# cannot be named here, since albumentations must not be imported before `Augmenter` does it.
+Transforms: TypeAlias = Any
 
 
 def stored_side(image_size: int) -> int:
@@ -28,9 +32,9 @@ def centre_crop(images: Tensor, size: int) -> Tensor:
 class Augmenter:
     """Applies a transform as a function of an image and a seed."""
 
-    def __init__(self, transform: Any, size: int) -> None:
+    def __init__(self, transform: Transforms, size: int) -> None:
         # Importing albumentations otherwise asks PyPI for updates.
-        with patch.dict(os.environ, NO_ALBUMENTATIONS_UPDATE="1"):
+        with environment_variable("NO_ALBUMENTATIONS_UPDATE", "1"):
             albumentations = import_module("albumentations")
         if transform is None:
             transform = [
@@ -51,7 +55,7 @@ class Augmenter:
                 "or entries with a class_path and init_args."
             ) from error
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # A spawned worker must import albumentations our way before it unpickles a transform.
         return Augmenter, (None, self.size), {"transform": self.transform}
 
@@ -70,7 +74,7 @@ class Augmenter:
         return result
 
 
-def _instantiate(config: Any, albumentations: Any) -> Any:
+def _instantiate(config: Transforms, albumentations: ModuleType) -> Transforms:
     """Build the transforms that YAML describes, at any depth."""
     if isinstance(config, list):
         return [_instantiate(item, albumentations) for item in config]

@@ -1,112 +1,91 @@
 """Batches as pure functions of their number, so that workers and resuming change nothing."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import repeat
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.data import Dataset
 
-from dermadapt.data.augment import Augmenter, centre_crop
-from dermadapt.data.features import Features
-from dermadapt.data.grouping import Rows
-from dermadapt.data.pixels import Pixels
-from dermadapt.data.splits import ImageSet
+from dermadapt.data.inputs import Inputs
+from dermadapt.data.splits import ImageSet, LabelledImageSet
 
 
-class Samples(NamedTuple):
-    """Images from one side of the shift.
+class LabelledSamples(NamedTuple):
+    """Images with their labels: the source's, or in the test loader the target's.
 
     Attributes:
         images: `uint8` pixels (n, 3, size, size), or a frozen prefix's outputs: (n, width) in
             training, and (n, views, width) otherwise.
-        index: Each image's row in its domain. In training and validation, a target that is not a
-            table is numbered by content, since the order of its folders would reveal its labels.
+        index: Each image's row in its domain.
         domain: Which source each image is from. Zero for the target.
-        labels: Class numbers. `None` for the target, except in the test loader.
-        second_view: The same images augmented again, if a strategy asked for it.
+        labels: Class numbers. In the test loader, -1 marks an image that must not be scored.
     """
 
     images: Tensor
     index: Tensor  # type: ignore[assignment]
     domain: Tensor
-    labels: Tensor | None
+    labels: Tensor
+
+
+class UnlabelledSamples(NamedTuple):
+    """Target images. They have no place for labels, so none can reach training.
+
+    Attributes:
+        images: As in `LabelledSamples`.
+        index: Each image's row in the target. In training and validation, a target that is not a
+            table is numbered by content, since the order of its folders would reveal its labels.
+        domain: Zeros.
+        second_view: The same images augmented again, if the `InputSpec` asks for it.
+    """
+
+    images: Tensor
+    index: Tensor  # type: ignore[assignment]
+    domain: Tensor
     second_view: Tensor | None = None
+
+    @property
+    def labels(self) -> None:
+        """Always `None`, as in the target's `Outputs`."""
+
+
+Samples: TypeAlias = LabelledSamples | UnlabelledSamples
 
 
 class Batch(NamedTuple):
-    """One training batch, its `number` in the run, and the `seed` for its dropout."""
+    """One training batch.
 
-    source: Samples
-    target: Samples | None
+    Attributes:
+        source: Class-balanced source images.
+        target: As many target images, or `None` if the model uses none.
+        number: The batch's place in the run, from 0.
+        seed: The seed for this step's dropout.
+    """
+
+    source: LabelledSamples
+    target: UnlabelledSamples | None
     number: int
     seed: int
 
 
-class Inputs(Protocol):
-    """Gives the network's input for images."""
-
-    def varied(self, keys: Sequence[str], seeds: Rows, again: bool = False) -> Tensor:
-        """For training. `again` gives a second view under the same seeds."""
-
-    def fixed(self, keys: Sequence[str]) -> Tensor:
-        """For scoring."""
-
-
-@dataclass(frozen=True)
-class PixelInputs:
-    """Augmented pixels. Tensors are channels-last in memory, as the decoder left them."""
-
-    pixels: Pixels
-    size: int
-    augmenter: Augmenter | None
-
-    def varied(self, keys: Sequence[str], seeds: Rows, again: bool = False) -> Tensor:
-        assert self.augmenter is not None
-        pairs = zip(keys, seeds.tolist(), strict=True)
-        images = [self.augmenter(self.pixels[key], seed + again) for key, seed in pairs]
-        return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
-
-    def fixed(self, keys: Sequence[str]) -> Tensor:
-        images = torch.from_numpy(np.stack([self.pixels[key] for key in keys]))
-        return centre_crop(images.permute(0, 3, 1, 2), self.size)
-
-
-@dataclass(frozen=True)
-class FeatureInputs:
-    """A frozen prefix's outputs: one view drawn for training, and all of them for scoring."""
-
-    features: Features
-
-    def varied(self, keys: Sequence[str], seeds: Rows, again: bool = False) -> Tensor:
-        views = self.features.views
-        drawn = seeds + again * (1 + seeds // len(views) % max(1, len(views) - 1))
-        return self.features.get(keys, (views[n] for n in drawn % len(views)))
-
-    def fixed(self, keys: Sequence[str]) -> Tensor:
-        return torch.stack([self.features.get(keys, repeat(v)) for v in self.features.views], 1)
-
-
-def draw_chances(source: ImageSet, balance: float) -> NDArray[np.float64]:
-    """How often each image is drawn: equal shares for the sources, and more for rare classes."""
-    assert source.labels is not None
-    chances = np.zeros(len(source))
+def draw_probabilities(source: LabelledImageSet, balance: float) -> NDArray[np.float64]:
+    """Each image's probability in a draw: equal for the sources, and raised for rare classes."""
+    probabilities = np.zeros(len(source))
     for domain in np.unique(source.domain):
         labels = source.labels[own := source.domain == domain]
         weights = np.bincount(labels)[labels] ** -float(balance)
-        chances[own] = weights / weights.sum()
-    return chances / float(chances.sum())
+        probabilities[own] = weights / weights.sum()
+    return probabilities / float(probabilities.sum())
 
 
 @dataclass
-class TrainingBatches(torch.utils.data.Dataset[Batch]):
+class TrainingBatches(Dataset[Batch]):
     """Pairs class-balanced source images with uniformly drawn target images."""
 
     inputs: Inputs
-    source: ImageSet
+    source: LabelledImageSet
     target: ImageSet | None
     batch_size: int
     balance: float
@@ -115,63 +94,67 @@ class TrainingBatches(torch.utils.data.Dataset[Batch]):
     rank: int
 
     def __post_init__(self) -> None:
-        chances = draw_chances(self.source, self.balance)
-        sources = [np.flatnonzero(self.source.domain == d) for d in np.unique(self.source.domain)]
-        self.lotteries = [(rows, chances[rows].cumsum() * len(sources)) for rows in sources]
+        probabilities, domains = draw_probabilities(self.source, self.balance), self.source.domain
+        self._rows_by_source = [np.flatnonzero(domains == one) for one in np.unique(domains)]
+        count = len(self._rows_by_source)
+        self._cumulative = [probabilities[rows].cumsum() * count for rows in self._rows_by_source]
 
     def __getitem__(self, number: int) -> Batch:
         # The source is drawn first, so every method sees the same source batches.
         rng = np.random.default_rng([self.seed, self.rank, number])
         dropout_seed = int(rng.integers(2**62))
-        source = self._samples(self.source, self._draw_source(rng, number), rng, False)
-        if self.target is None:
-            return Batch(source, None, number, dropout_seed)
-        rows = rng.choice(len(self.target), self.batch_size, len(self.target) < self.batch_size)
-        target = self._samples(self.target, rows, rng, self.second_view)
+        source = self._draw_source(rng, number)
+        target = None if self.target is None else self._draw_target(rng, self.target)
         return Batch(source, target, number, dropout_seed)
 
-    def _draw_source(self, rng: np.random.Generator, number: int) -> Rows:
-        """The sources take turns, so that each has its share of every batch."""
+    def _draw_source(self, rng: np.random.Generator, number: int) -> LabelledSamples:
+        # The sources take turns, so that each fills the same fraction of every batch.
         draws = rng.random(self.batch_size)
-        turns = (number * self.batch_size + np.arange(self.batch_size)) % len(self.lotteries)
-        drawn = np.empty(self.batch_size, np.int64)
-        for turn, (rows, bounds) in enumerate(self.lotteries):
-            drawn[turns == turn] = rows[bounds[:-1].searchsorted(draws[turns == turn])]
-        return drawn
+        turns = (number * self.batch_size + np.arange(self.batch_size)) % len(self._cumulative)
+        rows = np.empty(self.batch_size, np.int64)
+        for turn, cumulative in enumerate(self._cumulative):
+            places = cumulative[:-1].searchsorted(draws[turns == turn])
+            rows[turns == turn] = self._rows_by_source[turn][places]
+        drawn, seeds = self.source.take(rows), rng.integers(2**31, size=len(rows))
+        return _labelled(drawn, self.inputs.for_training(drawn.keys, seeds))
 
-    def _samples(
-        self, part: ImageSet, rows: Rows, rng: np.random.Generator, twice: bool
-    ) -> Samples:
-        keys, seeds = [part.keys[row] for row in rows], rng.integers(2**31, size=len(rows))
-        second_view = self.inputs.varied(keys, seeds, again=True) if twice else None
-        return _gather(part, rows, self.inputs.varied(keys, seeds))._replace(
-            second_view=second_view
-        )
+    def _draw_target(self, rng: np.random.Generator, target: ImageSet) -> UnlabelledSamples:
+        rows = rng.choice(len(target), self.batch_size, replace=len(target) < self.batch_size)
+        drawn, seeds = target.take(rows), rng.integers(2**31, size=len(rows))
+        again = self.inputs.for_training(drawn.keys, seeds, True) if self.second_view else None
+        return _unlabelled(drawn, self.inputs.for_training(drawn.keys, seeds), again)
 
 
 @dataclass(frozen=True)
-class ScoringBatches(torch.utils.data.Dataset[Samples]):
-    """One rank's share of a part, in order."""
+class ScoringBatches(Dataset[Samples]):
+    """One rank's part of some images, in order and without augmentation."""
 
     inputs: Inputs
-    part: ImageSet
+    images: ImageSet
     batch_size: int
     rank: int = 0
     world_size: int = 1
 
     def __len__(self) -> int:
-        return -(-len(self.part) // (self.batch_size * self.world_size))
+        return -(-len(self.images) // (self.batch_size * self.world_size))
 
     def __getitem__(self, number: int) -> Samples:
         # Ranks must take equal steps, so the last image is repeated to even them out.
-        each = -(-len(self.part) // self.world_size)
+        each = -(-len(self.images) // self.world_size)
         places = np.arange(number * self.batch_size, min((number + 1) * self.batch_size, each))
-        rows = np.minimum(self.rank * each + places, len(self.part) - 1)
-        return _gather(self.part, rows, self.inputs.fixed([self.part.keys[row] for row in rows]))
+        chosen = self.images.take(np.minimum(self.rank * each + places, len(self.images) - 1))
+        inputs = self.inputs.for_scoring(chosen.keys)
+        if isinstance(chosen, LabelledImageSet):
+            return _labelled(chosen, inputs)
+        return _unlabelled(chosen, inputs)
 
 
-def _gather(part: ImageSet, rows: Rows, images: Tensor) -> Samples:
-    labels = None if part.labels is None else torch.from_numpy(part.labels[rows])
-    index = part.index if part.anonymous_index is None else part.anonymous_index
-    domain = torch.from_numpy(part.domain[rows])
-    return Samples(images, torch.from_numpy(index[rows]), domain, labels)
+def _labelled(images: LabelledImageSet, inputs: Tensor) -> LabelledSamples:
+    index, domain, labels = map(torch.from_numpy, (images.index, images.domain, images.labels))
+    return LabelledSamples(inputs, index, domain, labels)
+
+
+def _unlabelled(images: ImageSet, inputs: Tensor, again: Tensor | None = None) -> UnlabelledSamples:
+    index = images.index if images.anonymous_index is None else images.anonymous_index
+    domain = torch.from_numpy(images.domain)
+    return UnlabelledSamples(inputs, torch.from_numpy(index), domain, again)

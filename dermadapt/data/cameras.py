@@ -13,7 +13,7 @@ from PIL import Image, ImageEnhance, ImageFilter
 from torch import Tensor
 from torch.nn import functional as F
 
-from dermadapt.data.features import Extractor
+from dermadapt.data.spec import InputSpec
 
 Picture = NDArray[np.uint8]
 
@@ -78,19 +78,22 @@ def _relight(image: Image.Image, rng: Generator) -> Image.Image:
     return Image.fromarray((light.clip(0, 1) * 255).round().astype(np.uint8))
 
 
-def through_random_cameras(extractor: Extractor) -> Extractor:
-    """The same frozen layers, behind a camera that each picture's own pixels choose."""
+def through_random_cameras(spec: InputSpec) -> InputSpec:
+    """The same frozen prefix, behind a camera that each picture's own pixels choose."""
+    prefix = spec.prefix
+    assert prefix is not None
 
     def compute(images: Tensor, _view: str) -> Tensor:
         pictures = images.permute(0, 2, 3, 1).contiguous().numpy()
         retaken = [random_camera(p, np.random.default_rng(zlib.crc32(p.data))) for p in pictures]
-        return extractor.compute(torch.from_numpy(np.stack(retaken)).permute(0, 3, 1, 2), "plain")
+        return prefix.compute(torch.from_numpy(np.stack(retaken)).permute(0, 3, 1, 2), "plain")
 
     # Named after what the cameras do to a trial picture, so that a change makes new cache entries.
     rng = np.random.default_rng(0)
     trial = rng.integers(256, size=(32, 32, 3), dtype=np.uint8)
     digest = hashlib.sha256(np.stack([random_camera(trial, rng) for _ in range(16)]).data)
-    return replace(extractor, compute=compute, views=(f"camera-{digest.hexdigest()[:8]}",))
+    view = f"camera-{digest.hexdigest()[:8]}"
+    return replace(spec, prefix=replace(prefix, compute=compute), views=(view,))
 
 
 def camera_statistics(images: Tensor) -> Tensor:

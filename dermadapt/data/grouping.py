@@ -46,13 +46,17 @@ def shuffled_ranks(groups: Rows, strata: Rows, seed: int) -> pd.DataFrame:
     return pd.DataFrame({**ranks, "place": np.arange(len(table))}).loc[groups]
 
 
-def held_out(ranks: pd.DataFrame, share: float, fold: int | None, folds: int) -> NDArray[np.bool_]:
-    """Mark one of the folds, or else a share of each stratum. A stratum's only group stays in."""
+def held_out(
+    ranks: pd.DataFrame, fraction: float, fold: int | None, folds: int
+) -> NDArray[np.bool_]:
+    """Mark one fold, or else a fraction of each stratum. A stratum's only group stays in."""
     count = ranks["count"].to_numpy()
     if fold is not None:
         held = ranks["place"].to_numpy() % folds == fold
     else:
-        held = ranks["rank"].to_numpy() < np.clip(np.round(count * share), share > 0, count - 1)
+        held = ranks["rank"].to_numpy() < np.clip(
+            np.round(count * fraction), fraction > 0, count - 1
+        )
     marked: NDArray[np.bool_] = held & (count > 1)
     return marked
 

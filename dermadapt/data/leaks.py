@@ -43,38 +43,40 @@ def under_two_labels(pictures: "pd.Series[int]", labels: "pd.Series[object]") ->
     return labels.notna() & (labels.groupby(pictures).transform("nunique") > 1)
 
 
-def marks_of(rows: pd.DataFrame) -> list[list[str]]:
-    """For each scanned row of one domain, the hashes by which another domain can recognise it."""
-    marks = [
+def digests_of(rows: pd.DataFrame) -> list[list[str]]:
+    """For each scanned row of one domain, the digests by which another domain can recognise it."""
+    digests = [
         [digest[:16], *filter(None, [near])]
         for digest, near in zip(rows["digest"], rows["perceptual_hash"], strict=True)
     ]
     for row, name, is_weak in _names(rows):
-        marks[row].append(_hashed(name, is_weak))
-    return marks
+        digests[row].append(_digest_of(name, is_weak))
+    return digests
 
 
 class Overlap:
-    """Compares a target with the `marks_of` a source, whether that is at hand or long gone.
+    """Compares a target with the `digests_of` a source, whether that is at hand or long gone.
 
     Args:
         target: The scanned rows of the target, with their `group`.
-        marks: Those of the whole source.
+        digests: Those of the whole source.
     """
 
-    def __init__(self, target: pd.DataFrame, marks: Set[str]) -> None:
+    def __init__(self, target: pd.DataFrame, digests: Set[str]) -> None:
         self.groups = target["group"].to_numpy()
-        self.copies = find_copies(target["perceptual_hash"], among=marks)
+        self.copies = find_copies(target["perceptual_hash"], among=digests)
         self.pictures = [self.copies.get(text, -1) for text in target["perceptual_hash"]]
         self.sought = [(row, digest[:16]) for row, digest in enumerate(target["digest"])]
         for row, name, is_weak in _names(target):
             kinds = [False] if is_weak else [False, True]
-            self.sought += [(row, _hashed(name, kind)) for kind in kinds]
+            self.sought += [(row, _digest_of(name, kind)) for kind in kinds]
 
-    def among(self, marks: Set[str]) -> NDArray[np.bool_]:
-        """Mark the target images that these marks recognise, and the rest of their groups."""
-        found = np.isin(self.pictures, [self.copies[mark] for mark in marks if mark in self.copies])
-        found[[row for row, mark in self.sought if mark in marks]] = True
+    def among(self, digests: Set[str]) -> NDArray[np.bool_]:
+        """Find the target images that these digests recognise, and the rest of their groups."""
+        found = np.isin(
+            self.pictures, [self.copies[digest] for digest in digests if digest in self.copies]
+        )
+        found[[row for row, digest in self.sought if digest in digests]] = True
         return np.isin(self.groups, self.groups[found])
 
 
@@ -104,7 +106,7 @@ def _names(rows: pd.DataFrame) -> Iterator[tuple[int, str, bool]]:
                     yield row, f"{column}\n{name}\n{folder}", is_weak
 
 
-def _hashed(name: str, is_weak: bool) -> str:
+def _digest_of(name: str, is_weak: bool) -> str:
     text = f"{name}\n{is_weak}".encode(errors="surrogatepass")
     return hashlib.sha256(text).hexdigest()[:16]
 

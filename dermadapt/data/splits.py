@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,59 +11,58 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dermadapt.data.grouping import Rows, first_images, held_out, shuffled_ranks
-from dermadapt.data.leaks import Overlap, marks_of, number_pictures, under_two_labels, with_groups
-from dermadapt.data.pixels import scan_domain
-from dermadapt.data.summary import summarise_source, summarise_target
+from dermadapt.data.leaks import Overlap, digests_of, number_pictures, under_two_labels, with_groups
+from dermadapt.data.pixels import Pixels, scan_domain
+from dermadapt.data.summary import DomainSummary, summarise_source, summarise_target
 from dermadapt.errors import InputError, counted, short_list
 from dermadapt.reading.domain import Domain
 from dermadapt.reading.labels import UNLABELLED, Classes
 
-# Each fold and each model of a run asks for a domain's marks again.
-_marks: WeakKeyDictionary[Domain, dict[int, list[list[str]]]] = WeakKeyDictionary()
+# Each fold and each model of a run asks for a domain's digests again.
+_digests: WeakKeyDictionary[Domain, dict[int, list[list[str]]]] = WeakKeyDictionary()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ImageSet:
-    """Some images, as parallel arrays.
+    """Some decoded images without their labels, as parallel arrays.
 
     Attributes:
         keys: Each image's name in the cache.
+        names: Its name as the user gave it.
         index: Its row in its domain.
         domain: Which source it is from. Zero for the target.
         groups: The set that no split may divide: a patient, or else a lesion with its copies.
         lesions: Its lesion. Copies of a picture show one lesion.
-        labels: Class numbers, or `None` where they must stay unseen.
         anonymous_index: What batches carry in place of `index`, where rows would reveal labels.
     """
 
     keys: list[str]
+    names: NDArray[np.object_]
     index: Rows
     domain: Rows
     groups: Rows
     lesions: Rows
-    labels: Rows | None
     anonymous_index: Rows | None = None
 
     def __len__(self) -> int:
         return len(self.keys)
 
-    def sample(self, count: int) -> "ImageSet":
-        """At most `count` images, evenly spaced. Their order follows a hash, so this is random."""
+    def sample(self, count: int) -> Self:
+        """At most `count` images, evenly spaced. Their order follows a digest, so it is random."""
         count = min(count, len(self))
         return self.take(np.linspace(0, len(self), count, endpoint=False).astype(np.int64))
 
-    def take(self, rows: Rows) -> "ImageSet":
+    def take(self, rows: Rows) -> Self:
         """The images at these places."""
         arrays = {name: x[rows] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
         return replace(self, keys=[self.keys[row] for row in rows], **arrays)
 
-    @classmethod
-    def of(cls, rows: pd.DataFrame, labelled: bool) -> "ImageSet":
-        """Take the arrays from rows of the splits' tables."""
-        columns = "row", "domain", "group", "lesion_number"
-        index, domain, groups, lesions = (rows[c].to_numpy(np.int64) for c in columns)
-        labels = rows["number"].to_numpy(np.int64) if labelled else None
-        return cls(list(rows["key"]), index, domain, groups, lesions, labels)
+
+@dataclass(frozen=True, kw_only=True)
+class LabelledImageSet(ImageSet):
+    """An `ImageSet` with the class number of each image in `labels`."""
+
+    labels: Rows
 
 
 @dataclass(frozen=True)
@@ -88,16 +87,22 @@ class Splits:
         unlabelled: Target images to adapt to. No label has any say in them or in their order.
         test: Target images to score. Those that must not count are `UNLABELLED`.
         predict: Every target image, in the input's order.
-        summary: For each domain, the `classes` that were read, those `used` in training, and
-            `notes` on what was left out.
+        summary: What was read and used of each source, and then of the target.
+        classes: What the labels' numbers mean.
+        pixels: The decoded pictures.
+        trained_on: Digests of the sources' pictures, lesions and patients, and of those that
+            trained the model earlier. Target images that match one are not scored.
     """
 
-    train: ImageSet
-    validation: ImageSet
+    train: LabelledImageSet
+    validation: LabelledImageSet
     unlabelled: ImageSet
-    test: ImageSet
+    test: LabelledImageSet
     predict: ImageSet
-    summary: list[dict[str, Any]]
+    summary: list[DomainSummary]
+    classes: Classes
+    pixels: Pixels
+    trained_on: frozenset[str]
 
 
 def make_splits(
@@ -106,9 +111,9 @@ def make_splits(
     classes: Classes,
     side: int,
     split: SplitSettings,
-    trained_on: frozenset[str] = frozenset(),
+    trained_on: frozenset[str],
 ) -> Splits:
-    """Decode the images and assign them. `trained_on` holds a stored model's `source_marks`."""
+    """Decode the images and assign them. `Splits` explains `trained_on`."""
     domains = [*sources, *([] if target is None else [target])]
     rows = pd.concat([_scanned(d, n, classes, side) for n, d in enumerate(domains)])
     rows = rows.reset_index(drop=True)
@@ -119,18 +124,17 @@ def make_splits(
     if sources:
         _check_classes_train(train, used, classes)
 
-    marks = trained_on | source_marks(sources, classes, side)
-    overlap = Overlap(target_rows, marks)
-    target_rows["in_source"] = overlap.among(marks)
+    overlap = Overlap(target_rows, trained_on)
+    target_rows["in_source"] = overlap.among(trained_on)
     target_rows.loc[target_rows["in_source"] | target_rows["two_labels"], "number"] = UNLABELLED
-    validates = overlap.among(_marks_at(sources, side, validation))
+    validates = overlap.among(_digests_at(sources, side, validation))
     unlabelled, test = _divide_target(target_rows, validates, split)
 
     summary = [
         summarise_source(d, source[source["domain"] == n], used[used["domain"] == n], classes)
         for n, d in enumerate(sources)
     ]
-    adapting = ImageSet.of(unlabelled, labelled=False)
+    adapting = _without_labels(unlabelled)
     if target is not None:
         summary.append(summarise_target(target, target_rows, unlabelled, classes, split.max_target))
         if not target.header:
@@ -138,16 +142,19 @@ def make_splits(
             places = target_rows.sort_values(["digest", "key"], kind="stable").index
             adapting = replace(adapting, anonymous_index=places.get_indexer(unlabelled.index))
     return Splits(
-        ImageSet.of(train, labelled=True),
-        ImageSet.of(validation, labelled=True),
+        _with_labels(train),
+        _with_labels(validation),
         adapting,
-        ImageSet.of(test, labelled=True),
-        ImageSet.of(target_rows, labelled=False),
+        _with_labels(test),
+        _without_labels(target_rows),
         summary,
+        classes,
+        Pixels(side),
+        trained_on,
     )
 
 
-def describe(summary: Sequence[dict[str, Any]]) -> list[str]:
+def describe(summary: Sequence[DomainSummary]) -> list[str]:
     """The splits' summary as lines for a terminal."""
     lines = []
     for domain in summary:
@@ -160,28 +167,46 @@ def describe(summary: Sequence[dict[str, Any]]) -> list[str]:
     return lines
 
 
-def source_marks(sources: Sequence[Domain], classes: Classes, side: int) -> frozenset[str]:
-    """Hashes by which a stored model recognises the sources' pictures, lesions and patients."""
-    marks: set[str] = set()
+def source_digests(sources: Sequence[Domain], classes: Classes, side: int) -> frozenset[str]:
+    """Digests by which a stored model recognises the sources' pictures, lesions and patients."""
+    digests: set[str] = set()
     for source in sources:
         used = np.flatnonzero(source.rows["label"].isin(classes.names))
-        marks.update(_marks_of_rows(source, side, used))
-    return frozenset(marks)
+        digests.update(_digests_of_rows(source, side, used))
+    return frozenset(digests)
 
 
-def _marks_at(sources: Sequence[Domain], side: int, rows: pd.DataFrame) -> set[str]:
+def _digests_at(sources: Sequence[Domain], side: int, rows: pd.DataFrame) -> set[str]:
     return {
-        mark
+        digest
         for number, source in enumerate(sources)
-        for mark in _marks_of_rows(source, side, rows["row"][rows["domain"] == number].to_numpy())
+        for digest in _digests_of_rows(
+            source, side, rows["row"][rows["domain"] == number].to_numpy()
+        )
     }
 
 
-def _marks_of_rows(source: Domain, side: int, rows: Rows) -> Iterator[str]:
-    known = _marks.setdefault(source, {})
+def _digests_of_rows(source: Domain, side: int, rows: Rows) -> Iterator[str]:
+    known = _digests.setdefault(source, {})
     if side not in known:
-        known[side] = marks_of(scan_domain(source, side))
+        known[side] = digests_of(scan_domain(source, side))
     return chain.from_iterable(known[side][row] for row in rows.tolist())
+
+
+def _without_labels(rows: pd.DataFrame) -> ImageSet:
+    return ImageSet(
+        keys=list(rows["key"]),
+        names=rows["image"].to_numpy(object),
+        index=rows["row"].to_numpy(np.int64),
+        domain=rows["domain"].to_numpy(np.int64),
+        groups=rows["group"].to_numpy(np.int64),
+        lesions=rows["lesion_number"].to_numpy(np.int64),
+    )
+
+
+def _with_labels(rows: pd.DataFrame) -> LabelledImageSet:
+    labels = rows["number"].to_numpy(np.int64)
+    return LabelledImageSet(**vars(_without_labels(rows)), labels=labels)
 
 
 def _scanned(domain: Domain, number: int, classes: Classes, side: int) -> pd.DataFrame:
@@ -239,9 +264,8 @@ def _check_classes_train(train: pd.DataFrame, used: pd.DataFrame, classes: Class
     if lost := absent(train):
         raise InputError(
             f"No image of {short_list(lost)} is left to train on, as all share a patient or a "
-            "lesion "
-            "with held-out images. Check the patient and lesion columns, or add images of that "
-            "class from other patients."
+            "lesion with held-out images. Check the patient and lesion columns, or add images of "
+            "that class from other patients."
         )
 
 

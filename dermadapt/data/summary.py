@@ -1,6 +1,6 @@
 """Says what was read of each domain, what was used, and why the rest was left out."""
 
-from typing import Any
+from typing import TypedDict
 
 import pandas as pd
 
@@ -9,9 +9,33 @@ from dermadapt.reading.domain import Domain
 from dermadapt.reading.labels import Classes
 
 
+class DomainSummary(TypedDict):
+    """One entry of `metrics["domains"]`.
+
+    Attributes:
+        name: The domain's name.
+        role: `source` or `target`.
+        images: How many were read.
+        images_used: How many of those train, validate or are adapted to.
+        lesions: How many lesions were read.
+        classes: The images of each class that were read.
+        used: The images of each class that are used.
+        notes: What was left out or merged, and why.
+    """
+
+    name: str
+    role: str
+    images: int
+    images_used: int
+    lesions: int
+    classes: dict[str, int]
+    used: dict[str, int]
+    notes: list[str]
+
+
 def summarise_source(
     domain: Domain, read: pd.DataFrame, used: pd.DataFrame, classes: Classes
-) -> dict[str, Any]:
+) -> DomainSummary:
     """A source's entry in `metrics["domains"]`. `used` are the rows that train or validate."""
     summary = _summarise(domain, "source", read, used, classes)
     if len(used) < len(read):
@@ -26,7 +50,7 @@ def summarise_source(
 
 def summarise_target(
     domain: Domain, read: pd.DataFrame, used: pd.DataFrame, classes: Classes, limit: int | None
-) -> dict[str, Any]:
+) -> DomainSummary:
     """The target's entry in `metrics["domains"]`. `used` are the rows that are adapted to."""
     summary = _summarise(domain, "target", read, used, classes)
     if in_source := list(read["image"][read["in_source"]]):
@@ -44,7 +68,7 @@ def summarise_target(
 
 def _summarise(
     domain: Domain, role: str, read: pd.DataFrame, used: pd.DataFrame, classes: Classes
-) -> dict[str, Any]:
+) -> DomainSummary:
     purpose = "training" if role == "source" else "scores"
     notes = [*domain.notes, *classes.left_out(domain, purpose)]
     distinct = read.drop_duplicates("digest")

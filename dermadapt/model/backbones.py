@@ -1,18 +1,16 @@
-"""Creates timm backbones, and pools their layers into feature vectors."""
+"""Names backbones, and pools their outputs into feature vectors."""
 
-import difflib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import TypeAlias
 
-import timm
 import torch
 from torch import Tensor, nn
 
+from dermadapt.data.views import check_views
 from dermadapt.errors import InputError, short_list
-from dermadapt.files import StrPath
-from dermadapt.model.views import check_views
-from dermadapt.model.weights import create_from_file, create_from_hub, weights_file
+
+DEFAULT_BACKBONE = "resnet50.tv_in1k"
 
 
 def centre_pool(maps: Tensor, deviation: float = 0.4) -> Tensor:
@@ -58,39 +56,33 @@ class Backbone:
             )
 
 
-def create_timm(name: str, pretrained: bool | StrPath, image_size: int) -> nn.Module:
-    """A timm model without its classifier. `pretrained` may name a file, or a folder of them."""
-    options: dict[str, Any] = {"num_classes": 0}
-    try:
-        config = timm.get_pretrained_cfg(name, allow_unregistered=False)
-    except RuntimeError as error:
-        close = difflib.get_close_matches(name, timm.list_pretrained(), 3)
-        hint = f"Did you mean {short_list(close)}?" if close else "See timm.list_pretrained()."
-        raise InputError(f"timm has no backbone {name!r}. {hint}") from error
-    if config is not None and config.fixed_input_size:
-        options["img_size"] = image_size
-    if not isinstance(pretrained, bool):
-        return create_from_file(name, weights_file(name, pretrained), **options)
-    if pretrained:
-        return create_from_hub(name, config, **options)
-    model: nn.Module = timm.create_model(name, **options)
-    return model
+BackboneLike: TypeAlias = str | Backbone | nn.Module
 
 
-class GlobalPool(nn.Module):
-    """Averages feature maps over their height and width. Vectors pass through."""
+def as_backbones(given: BackboneLike | Sequence[BackboneLike]) -> tuple[Backbone | nn.Module, ...]:
+    """One backbone or several as a tuple, with each name as a `Backbone`."""
+    listed = list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+    if not listed:
+        raise InputError("backbones is empty. List at least one, or leave the setting out.")
+    if not all(isinstance(one, str | Backbone | nn.Module) for one in listed):
+        raise InputError("Give backbone a timm name, a Backbone, a module, or a list of them.")
+    return tuple(Backbone(one) if isinstance(one, str) else one for one in listed)
 
-    def __init__(self, channels_last: bool = False) -> None:
-        super().__init__()
-        self.axes = (1, 2) if channels_last else (2, 3)
 
-    def forward(self, output: Tensor) -> Tensor:
-        if not isinstance(output, Tensor) or output.ndim not in (2, 4):
-            raise InputError(
-                "A backbone must return one tensor: (n, width), (n, width, h, w) "
-                "or (n, h, w, width)."
-            )
-        return output.mean(self.axes) if output.ndim == 4 else output
+def described(backbone: Backbone | nn.Module) -> dict[str, object] | None:
+    """A backbone as a checkpoint describes it. The user's own module has no description."""
+    if isinstance(backbone, nn.Module):
+        return None
+    return {k: v if isinstance(v, str) else list(v) for k, v in asdict(backbone).items()}
+
+
+def global_pool(output: Tensor, channels_last: bool = False) -> Tensor:
+    """Average feature maps over their height and width. Vectors pass through."""
+    if not isinstance(output, Tensor) or output.ndim not in (2, 4):
+        raise InputError(
+            "A backbone must return one tensor: (n, width), (n, width, h, w) or (n, h, w, width)."
+        )
+    return output.mean((1, 2) if channels_last else (2, 3)) if output.ndim == 4 else output
 
 
 def returns_channels_last(model: nn.Module, output_at: Callable[[int], object], size: int) -> bool:
@@ -109,42 +101,28 @@ def returns_channels_last(model: nn.Module, output_at: Callable[[int], object], 
     return isinstance(larger, Tensor) and larger.shape[1] != output.shape[1]
 
 
-class Pooled(nn.Module):
-    """A model that gives one vector an image, from its own output or from some of its layers."""
+def check_layers(model: nn.Module, backbone: Backbone, is_cut: bool) -> None:
+    """Refuse `layers`, `pools` and `joined_views` that this timm model cannot serve."""
+    kind = type(model).__name__
+    if is_cut and (backbone.layers or len(backbone.joined_views) > 1):
+        raise InputError("layers and joined_views need trainable_blocks to be 0, or omitted.")
+    if backbone.layers and not hasattr(model, "forward_intermediates"):
+        raise InputError(f"A {kind} does not expose its layers. Omit layers.")
+    if backbone.layers and TOKEN in backbone.pools and not getattr(model, "num_prefix_tokens", 0):
+        raise InputError(f"A {kind} has no class token. Omit it from pools.")
 
-    def __init__(
-        self,
-        model: Any,
-        layers: Sequence[int] = (),
-        pools: Sequence[str] = (),
-        channels_last: bool = False,
-    ) -> None:
-        super().__init__()
-        if layers and not hasattr(model, "forward_intermediates"):
-            raise InputError(f"A {type(model).__name__} does not expose its layers. Omit layers.")
-        self.model, self.layers, self.pools = model, list(layers), list(pools)
-        if layers and TOKEN in pools and not getattr(model, "num_prefix_tokens", 0):
-            raise InputError(f"A {type(model).__name__} has no class token. Omit it from pools.")
-        self.pool = GlobalPool(channels_last)
 
-    def forward(self, images: Tensor) -> Tensor:
-        if self.layers:
-            return torch.cat(
-                [
-                    tokens[:, 0] if pool == TOKEN else POOLS[pool](maps)
-                    for maps, tokens in self._intermediates(images)
-                    for pool in self.pools
-                ],
-                1,
-            )
-        pooled: Tensor = self.pool(self.model(images))
-        return pooled
-
-    def _intermediates(self, images: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Each layer's maps, and its prefix tokens if a pool needs them."""
-        options = {"indices": self.layers, "norm": True, "intermediates_only": True}
-        if TOKEN in self.pools:
-            return list(
-                self.model.forward_intermediates(images, return_prefix_tokens=True, **options)
-            )
-        return [(maps, maps) for maps in self.model.forward_intermediates(images, **options)]
+def pooled_layers(model: nn.Module, images: Tensor, backbone: Backbone) -> Tensor:
+    """Each of the backbone's `layers` under each of its `pools`, side by side."""
+    intermediates: Callable[..., list[Tensor]] = model.forward_intermediates  # type: ignore[assignment]
+    options = {"indices": list(backbone.layers), "norm": True, "intermediates_only": True}
+    if TOKEN in backbone.pools:
+        layers = list(map(tuple, intermediates(images, return_prefix_tokens=True, **options)))
+    else:
+        layers = [(maps, maps) for maps in intermediates(images, **options)]
+    pooled = [
+        tokens[:, 0] if pool == TOKEN else POOLS[pool](maps)
+        for maps, tokens in layers
+        for pool in backbone.pools
+    ]
+    return torch.cat(pooled, 1)

@@ -1,9 +1,8 @@
-"""Cuts a ViT, ResNet or ConvNeXt into a bottom to freeze and a top to train."""
+"""Finds the frozen and the trainable layers of a ViT, ResNet or ConvNeXt. The model stays whole."""
 
 import copy
-from typing import Any
+from itertools import chain
 
-import torch
 from timm.models import ConvNeXt, ResNet, VisionTransformer
 from timm.models.deit import VisionTransformerDistilled
 from timm.models.vision_transformer import global_pool_nlc
@@ -12,13 +11,24 @@ from torch import Tensor, nn
 from dermadapt.errors import InputError
 
 
-def cut(model: Any, blocks: int) -> tuple[nn.Sequential, nn.Sequential]:
-    """Two modules that together compute the model. The second has its last blocks or stages."""
+def cut(
+    model: nn.Module, blocks: int, class_token_only: bool = False
+) -> tuple[nn.Sequential, nn.Sequential]:
+    """Divide a model before its last blocks or stages.
+
+    Args:
+        model: A timm ViT, ResNet or ConvNeXt.
+        blocks: How many to put after the cut.
+        class_token_only: Leave a distilled DeiT's distillation token out of its features.
+
+    Returns:
+        The layers before the cut and those after it. They are the model's own, not copies, and one
+        after the other they compute its features.
+    """
     stem: list[nn.Module]
     if isinstance(model, VisionTransformer):
-        stem, body = [_Tokens(model)], list(model.blocks)
-        is_distilled = isinstance(model, VisionTransformerDistilled)
-        pool = _DistilledPool() if is_distilled else model.attn_pool or _TokenPool(model)
+        stem, body = [_Embedding(model)], list(model.blocks)
+        pool = model.attn_pool or _TokenPool(model, class_token_only)
         end = [model.norm, pool, model.fc_norm]
     elif isinstance(model, ConvNeXt):
         stem, body, end = [model.stem], list(model.stages), [model.norm_pre, model.head]
@@ -41,45 +51,31 @@ def uncut_head(model: nn.Module) -> nn.Module:
     return model.head if isinstance(model, VisionTransformer) else nn.Identity()
 
 
-class _Tokens(nn.Module):
-    """A ViT up to its first block."""
+class _Embedding(nn.Module):
+    """Runs a ViT up to its first block."""
 
     def __init__(self, model: VisionTransformer) -> None:
         super().__init__()
-        later = [model.blocks, model.norm, model.attn_pool, model.fc_norm]
-        self.model = copy.deepcopy(model, {id(m): nn.Identity() for m in later if m is not None})
+        self.model = model
 
     def forward(self, images: Tensor) -> Tensor:
-        tokens: Tensor = self.model.forward_features(images)
+        # timm has no public way to stop there, so run a stand-in that shares the earlier layers.
+        model = self.model
+        tensors = chain(model.parameters(recurse=False), model.buffers(recurse=False))
+        shared: dict[int, object] = {id(one): one for one in chain(model.children(), tensors)}
+        shared |= {id(later): nn.Identity() for later in (model.blocks, model.norm)}
+        tokens: Tensor = copy.deepcopy(model, shared).forward_features(images)
         return tokens
 
 
 class _TokenPool(nn.Module):
-    def __init__(self, model: VisionTransformer) -> None:
+    def __init__(self, model: VisionTransformer, class_token_only: bool) -> None:
         super().__init__()
         self.kind, self.prefix_tokens = model.global_pool, model.num_prefix_tokens
+        self.is_distilled = isinstance(model, VisionTransformerDistilled) and not class_token_only
 
     def forward(self, tokens: Tensor) -> Tensor:
+        if self.is_distilled:
+            return tokens[:, :2].mean(1)
         pooled: Tensor = global_pool_nlc(tokens, self.kind, self.prefix_tokens)
         return pooled
-
-
-class _DistilledPool(nn.Module):
-    """The mean of a distilled DeiT's class token and its distillation token."""
-
-    shares: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.register_buffer("shares", torch.tensor([[0.5], [0.5]]))
-        self.register_load_state_dict_pre_hook(_default_to_class_token)  # type: ignore[no-untyped-call]
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        return (tokens[:, :2] * self.shares).sum(1)
-
-
-def _default_to_class_token(
-    _: nn.Module, state: dict[str, Tensor], prefix: str, *_more: Any
-) -> None:
-    # A checkpoint without the shares was trained on the class token, and must predict the same.
-    state.setdefault(f"{prefix}shares", torch.tensor([[1.0], [0.0]]))

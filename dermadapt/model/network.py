@@ -1,4 +1,4 @@
-"""The part of a model that trains: backbone, neck and head."""
+"""The layers of a model: encoder, neck and head."""
 
 import math
 from collections.abc import Iterable
@@ -51,15 +51,21 @@ class Standardise(nn.Module):
 
 
 class Network(nn.Module):
-    """Maps a batch's `images` to `(features, logits)`."""
+    """Maps a batch's `images` to `(features, logits)`. Strategies are given this module.
+
+    Args:
+        encoder: The backbones.
+        neck: The layers between them and the head.
+        num_classes: The head's outputs.
+    """
 
     trains_in_bfloat16 = False
 
     def __init__(self, encoder: Encoder, neck: Neck, num_classes: int) -> None:
         super().__init__()
-        width, is_frozen = encoder.width, encoder.recipe["trainable_blocks"] == 0
+        width, is_frozen = sum(encoder.widths), encoder.trainable_blocks == 0
         self.feature_width = neck.width or width
-        self.backbone = encoder.trainable
+        self.encoder = encoder
         self.standardise = Standardise(width) if is_frozen else nn.Identity()
         self.neck = nn.Sequential()
         if neck.width:
@@ -77,11 +83,26 @@ class Network(nn.Module):
             for parameter in self.head.parameters():
                 nn.init.zeros_(parameter)
 
+    @property
+    def needs_statistics(self) -> bool:
+        """Whether the features of a wholly frozen encoder have yet to be standardised."""
+        layer = self.standardise
+        return isinstance(layer, Standardise) and not (layer.mean.any() or layer.spread.ne(1).any())
+
+    def fit_statistics(self, chunks: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Standardise a wholly frozen encoder's features from now on. See `Standardise.fit`."""
+        assert isinstance(self.standardise, Standardise)
+        self.standardise.fit(chunks)
+
+    def frozen_parameters(self) -> list[nn.Parameter]:
+        """The weights of the frozen prefix, which copies of this network may share."""
+        return self.encoder.frozen_parameters()
+
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         if self.trains_in_bfloat16 and self.training:
             with torch.autocast("cpu", torch.bfloat16):
-                encoded = self.backbone(images).float()
+                encoded = self.encoder(images).float()
         else:
-            encoded = self.backbone(images)
+            encoded = self.encoder(images)
         features = self.neck(self.standardise(encoded))
         return features, self.head(features)

@@ -1,23 +1,32 @@
 """Everything that turns pixels into a decision, and nothing that is only needed to train."""
 
 import copy
-from collections.abc import Sequence
-from dataclasses import asdict, replace
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple, Self
 
 import pandas as pd
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from dermadapt.data.augment import centre_crop, stored_side
-from dermadapt.data.datamodule import DomainDataModule, Needs
+from dermadapt.data.augment import centre_crop
+from dermadapt.data.pixels import Picture, pixel_batches
+from dermadapt.data.spec import InputSpec
+from dermadapt.data.views import check_views
 from dermadapt.errors import InputError
-from dermadapt.model.encoder import Encoder, full_precision
+from dermadapt.model.encoder import Encoder
 from dermadapt.model.network import Network
+from dermadapt.model.precision import evaluating, full_precision
 from dermadapt.model.screen import WARNINGS, Screen, warning_numbers
 from dermadapt.reading.cancers import classes_to_detect, is_cancer
 from dermadapt.reading.labels import Classes
 from dermadapt.strategies import Neck
+
+# Pixels that were divided by 255, and perhaps normalised, all lie below this.
+_LARGEST_NORMALISED = 3
 
 
 class Predictions(NamedTuple):
@@ -39,53 +48,91 @@ class Predictions(NamedTuple):
 class Predictor(nn.Module):
     """The network, the mean over views, the calibration and the threshold.
 
+    Args:
+        encoder: The backbones.
+        classes: The classes to predict.
+        neck: The layers between the encoder and the head.
+        views: With a frozen prefix, the fixed views to average over.
+        trained_on: Digests of the training images, as `Splits.trained_on` has them. No later
+            score counts a picture, lesion or patient that matches one.
+
     Attributes:
+        network: The encoder, the neck and the head.
         detected: The classes that the threshold is about: the positive one, and any cancers.
-        threshold: From this sum of their probabilities up, the most probable of them is called,
-            and below it the most probable of the others. If `None`, the most probable of all is.
+        threshold: An image is called one of the `detected` classes if their probabilities sum to
+            at least this, and one of the others if not. If `None`, the most probable class wins.
         threshold_basis: What the threshold rests on, as `metrics.json` names it.
         screen: Recognises images unlike those of training, in a model from `adapt`.
-        trained_on: Marks of the source's pictures, which no later score may count.
     """
 
     scale: Tensor
     offset: Tensor
 
     def __init__(
-        self, encoder: Encoder, neck: Neck, classes: Classes, views: tuple[str, ...]
+        self,
+        encoder: Encoder,
+        classes: Classes,
+        neck: Neck,
+        views: Sequence[str] = ("plain",),
+        trained_on: frozenset[str] = frozenset(),
     ) -> None:
         super().__init__()
         count = len(classes.names)
-        self.prefix = encoder.prefix
         self.network = Network(encoder, neck, count)
-        self.classes, self.views, self.neck, self.recipe = classes, views, neck, encoder.recipe
-        self.detected = classes_to_detect(classes)
+        self.classes, self.neck, self.views = classes, neck, check_views(views)
+        self.trained_on, self.detected = trained_on, classes_to_detect(classes)
         self.threshold: float | None = None
         self.threshold_basis: str | None = None
         self.screen: Screen | None = None
-        self.trained_on: frozenset[str] = frozenset()
         self.register_buffer("scale", torch.eye(count))
         self.register_buffer("offset", torch.zeros(count))
 
     @property
+    def input_spec(self) -> InputSpec:
+        """What this model needs from a `DomainDataModule`."""
+        prefix = self.network.encoder.frozen_prefix()
+        views = () if prefix is None else self.views
+        return InputSpec(self.image_size, self.classes, views, prefix, trained_on=self.trained_on)
+
+    @property
     def image_size(self) -> int:
         """The side of the network's input."""
-        return int(self.recipe["image_size"])
+        return self.network.encoder.image_size
 
     @property
     def side(self) -> int:
         """The side of the square that a whole picture is resized to."""
-        return stored_side(self.image_size) if self.prefix is None else self.image_size
+        return self.input_spec.side
+
+    @property
+    def device(self) -> torch.device:
+        """Where the weights are."""
+        return self.scale.device
 
     @property
     def detected_columns(self) -> list[int]:
         """The numbers of the `detected` classes."""
         return [self.classes.names.index(name) for name in self.detected]
 
-    def describe(self) -> dict[str, Any]:
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether the logits are rescaled, or there is a threshold."""
+        is_identity = torch.equal(self.scale, torch.eye(len(self.scale)).to(self.scale))
+        return self.threshold is not None or not is_identity or bool(self.offset.any())
+
+    def float32_parts(self) -> list[str]:
+        """Names what would no longer be right if the weights were cast to 16 bits."""
+        parts = {
+            "the frozen prefix": self.network.encoder.has_prefix,
+            "the calibration": self.is_calibrated,
+        }
+        return [name for name, is_present in parts.items() if is_present]
+
+    def describe(self) -> dict[str, object]:
         """Plain data that, with the weights, makes this predictor again."""
         return {
-            **copy.deepcopy(self.recipe),
+            **self.network.encoder.describe(),
+            "class_token_only": self.network.encoder.class_token_only,
             "neck": asdict(self.neck),
             "views": list(self.views),
             "classes": list(self.classes.names),
@@ -97,47 +144,91 @@ class Predictor(nn.Module):
             "trained_on": sorted(self.trained_on),
         }
 
-    def serve(self, data: DomainDataModule, needs: Needs) -> None:
-        """Make a DataModule give what this predictor takes, or refuse data that does not fit."""
-        data.serve(
-            replace(
-                needs,
-                frozen=self.prefix is not None,
-                classes=self.classes,
-                image_size=self.image_size,
-                trained_on=self.trained_on,
-            )
-        )
-        if self.prefix is not None:
-            data.extractor = self.prefix.extractor(self.views)
+    # Changing it
+
+    def copy(self) -> Self:
+        """A copy that shares only the frozen weights."""
+        return copy.deepcopy(self, {id(one): one for one in self.network.frozen_parameters()})
+
+    def set_head(self, weight: Tensor, bias: Tensor) -> None:
+        """Use a head that was solved for, with `weight` of shape (classes, feature_width)."""
+        self.network.head.load_state_dict({"weight": weight, "bias": bias})
+
+    def set_screen(self, screen: Screen | None) -> None:
+        """Warn of the images that this screen finds too blurred or too unusual."""
+        self.screen = screen and screen.to(self.device)
 
     def calibrate(
-        self, scale: Any, offset: Any, threshold: float | None, basis: str | None = None
+        self,
+        scale: ArrayLike,
+        offset: ArrayLike,
+        threshold: float | None = None,
+        basis: str | None = None,
     ) -> None:
-        """From now on, give `logits @ scale + offset`, and decide at that threshold."""
-        self.scale.copy_(torch.as_tensor(scale))
-        self.offset.copy_(torch.as_tensor(offset))
+        """Give `logits @ scale + offset` from now on.
+
+        Args:
+            scale: Shape (classes, classes).
+            offset: Shape (classes,).
+            threshold: The new `threshold`.
+            basis: The new `threshold_basis`.
+        """
+        self.scale.copy_(torch.as_tensor(scale, dtype=self.scale.dtype))
+        self.offset.copy_(torch.as_tensor(offset, dtype=self.offset.dtype))
         self.threshold, self.threshold_basis = threshold, basis
 
+    def start_training(self, trained_on: frozenset[str]) -> None:
+        """Drop the calibration, which training would make wrong, and note the training images."""
+        self.calibrate(torch.eye(len(self.scale)), torch.zeros(len(self.scale)))
+        self.trained_on |= trained_on
+
+    def adopt(self, description: Mapping[str, Any]) -> None:
+        """Take what goes with another predictor's weights from its `describe`, before them."""
+        self.trained_on |= frozenset(description["trained_on"])
+        if description["classes"] == list(self.classes.names):
+            self.detected = tuple(description["detected"])
+            self.threshold = description["threshold"]
+            self.threshold_basis = description["threshold_basis"]
+        components = description["screen_components"]
+        self.set_screen(Screen(self.network.feature_width, components) if components else None)
+
+    # Predicting
+
     def encode(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Features and calibrated logits for a scoring batch's `images`, without autocast."""
+        """Features and calibrated logits, in float32, for the `images` of a scoring batch."""
+        has_views = self.network.encoder.has_prefix
         with full_precision(inputs.device):
-            if self.prefix is None:
-                features, logits = self.network(inputs)
-            else:
-                each = self.network(inputs.flatten(0, 1))
-                features, logits = (x.unflatten(0, (-1, len(self.views))).mean(1) for x in each)
-            return features, logits @ self.scale + self.offset
+            features, logits = self.network(inputs.flatten(0, 1) if has_views else inputs)
+            if logits.dtype == torch.bfloat16:
+                # So few digits would tie many scores.
+                features, head = features.float(), self.network.head
+                logits = F.linear(features, head.weight.float(), head.bias.float())
+            if has_views:
+                features = features.unflatten(0, (-1, len(self.views))).mean(1)
+                logits = logits.unflatten(0, (-1, len(self.views))).mean(1)
+            return features, logits @ self.scale.to(logits.dtype) + self.offset
 
     def logits(self, pixels: Tensor) -> Tensor:
-        """Calibrated logits for `uint8` pixels, shape (n, 3, side, side)."""
+        """Calibrated logits for pixels from 0 to 255, shape (n, 3, side, side)."""
         return self._encode_pixels(pixels)[1]
+
+    def features(self, images: Picture | Iterable[Picture]) -> Tensor:
+        """The features that the head sees, for paths or PIL images. Shape (n, feature_width)."""
+        found = [torch.empty(0, self.network.feature_width)]
+        with evaluating(self):
+            for pixels in pixel_batches(images, self.side):
+                found.append(self._encode_pixels(pixels.to(self.device))[0].float().cpu())
+        return torch.cat(found)
 
     def _encode_pixels(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         self._check_shape(pixels)
-        if self.prefix is None:
+        _check_range(pixels)
+        encoder = self.network.encoder
+        if not encoder.has_prefix:
             return self.encode(centre_crop(pixels, self.image_size))
-        return self.encode(torch.stack([self.prefix(pixels, view) for view in self.views], 1))
+        with full_precision(pixels.device):
+            outputs = [encoder.prefix(pixels, view) for view in self.views]
+        return self.encode(torch.stack(outputs, 1))
 
     def _check_shape(self, pixels: Tensor) -> None:
         shape = tuple(pixels.shape)
@@ -176,3 +267,12 @@ class Predictor(nn.Module):
             flagged=found.flagged.numpy(),
             warning=[WARNINGS[number] for number in found.warning.tolist()],
         )
+
+
+def _check_range(pixels: Tensor) -> None:
+    if pixels.is_floating_point() and 0 < pixels.detach().abs().max() < _LARGEST_NORMALISED:
+        message = "Give pixels from 0 to 255, as uint8 or as floats: the network normalises them."
+        if not pixels.requires_grad:
+            raise InputError(message)
+        # Integrated gradients start from black, so such faint images may be meant.
+        warnings.warn(message, stacklevel=2)

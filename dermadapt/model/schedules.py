@@ -1,7 +1,7 @@
 """The run's length, its phases, and the learning rate along them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ def constant(progress: float) -> float:
 
 
 def check_length_is_stated(trainer: Trainer) -> None:
-    """Refuse a run without an end, since schedules and phases are shares of the whole."""
+    """Refuse a run without an end, since schedules and phases are fractions of the whole."""
     if trainer.max_epochs in (None, -1) and trainer.max_steps == -1:
         raise InputError(
             "The run has no length, and schedules scale with it. "
@@ -71,6 +71,11 @@ class Timeline:
         self.spans = [(phase, start, end) for phase, (start, end) in spans if end > start]
 
     def at(self, step: int) -> Position:
-        """The phase of a step, and the share of that phase that came before it."""
+        """The phase of a step, and the fraction of that phase that came before it."""
         phase, start, end = next((s for s in self.spans if step < s[2]), self.spans[-1])
         return Position(phase, min(1.0, (step - start) / (end - start)), step == start)
+
+    def lr_factor(self, step: int, schedule: Callable[[float], float]) -> float:
+        """The factor on the learning rate at a step. The schedule restarts in each phase."""
+        phase, progress, _ = self.at(step)
+        return float(phase.rate * schedule(progress))

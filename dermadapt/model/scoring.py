@@ -1,125 +1,143 @@
-"""The half of `DomainAdapter` that validates, tests and predicts."""
+"""Runs a predictor over decoded images, and joins the outputs across batches and devices."""
 
-from collections import defaultdict
-
+import numpy as np
 import pandas as pd
-from lightning import LightningModule
-from lightning.pytorch.utilities import rank_zero_warn
+import torch
+from lightning import Trainer
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
-from dermadapt.data.batches import Samples
-from dermadapt.data.datamodule import DomainDataModule
-from dermadapt.data.splits import ImageSet, describe
-from dermadapt.errors import InputError
-from dermadapt.model.metrics import labelled_scores, validation_scores
-from dermadapt.model.outputs import Collector, outputs_of, scored, warnings_of
+from dermadapt.data.batches import Samples, ScoringBatches
+from dermadapt.data.inputs import inputs_for
+from dermadapt.data.loader import Loader
+from dermadapt.data.pixels import LocalRank
+from dermadapt.data.splits import ImageSet
+from dermadapt.errors import DivergedError, InputError
+from dermadapt.model.precision import evaluating, full_precision
 from dermadapt.model.predictor import Predictor
-from dermadapt.model.support import share_buffers
-from dermadapt.progress import log_info
+from dermadapt.model.screen import warning_numbers
+from dermadapt.progress import track
 from dermadapt.strategies import Outputs
 
+_SCREENED = 16
 
-class Scoring(LightningModule):
-    """Scores a predictor so that each image counts once, in float32, on any number of devices.
 
-    Attributes:
-        predictor: The model itself, once it has been built or loaded.
-        predictions: After `trainer.predict`, a row for each target image in the input's order.
+def outputs_of(
+    predictor: Predictor,
+    images: ImageSet,
+    batch_size: int = 32,
+    with_features: bool = False,
+    trainer: Trainer | None = None,
+    progress: str | None = None,
+) -> Outputs:
+    """Score images in evaluation mode.
+
+    Args:
+        predictor: The model.
+        images: From `data.splits_for(predictor.input_spec)`.
+        batch_size: The images to score at a time.
+        with_features: Also keep the features, which takes memory for each image.
+        trainer: A running Trainer, whose ranks then divide the work. Every rank must call this.
+        progress: A title under which to show progress.
+
+    Returns:
+        Calibrated logits for each image, in order, on the predictor's device.
+    """
+    inputs = inputs_for(predictor.input_spec, images.keys, LocalRank.of(trainer))
+    ranks = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
+    batches = ScoringBatches(inputs, images, batch_size, *ranks)
+    numbers, collector = range(len(batches)), Collector(len(batches))
+    with evaluating(predictor):
+        for number in track(numbers, progress, len(numbers)) if progress else numbers:
+            batch = move_data_to_device(batches[number], predictor.device)
+            collector.add(scored(predictor, batch, with_features))
+    return collector.gather(trainer)
+
+
+def warnings_of(predictor: Predictor, images: ImageSet) -> Tensor:
+    """Each image's place in `WARNINGS`, which is 0 if the model can judge it."""
+    numbers = torch.zeros(len(images), dtype=torch.int64)
+    screen, device = predictor.screen, predictor.device
+    inputs = inputs_for(predictor.input_spec, images.keys if screen else ())
+    with evaluating(predictor):
+        for start in range(0, len(images), _SCREENED):
+            keys, features = images.keys[start : start + _SCREENED], None
+            if screen is not None:
+                features, _ = predictor.encode(inputs.for_scoring(keys).to(device))
+            with full_precision(device):
+                found = warning_numbers(inputs.pixels.batch(keys).to(device), screen, features)
+            numbers[start : start + _SCREENED] = found
+    return numbers
+
+
+def scored(predictor: Predictor, samples: Samples, with_features: bool = False) -> Outputs:
+    """A scoring batch's calibrated logits. Images and features are let go, to save memory."""
+    features, logits = predictor.encode(samples.images)
+    features = features if with_features else features.new_zeros(len(features), 1)
+    return Outputs(features, logits, None, samples.index, samples.domain, samples.labels)
+
+
+def images_of(loader: object, predictor: Predictor, uses_labels: bool = True) -> ImageSet:
+    """The images of a scoring loader, which is refused unless it suits this predictor."""
+    if not (isinstance(loader, Loader) and isinstance(loader.batches, ScoringBatches)):
+        raise InputError("Pass a DomainDataModule, or one loader that it made for scoring.")
+    splits = loader.splits
+    labels_fit = splits.classes == predictor.classes and predictor.trained_on <= splits.trained_on
+    if loader.batches.inputs != inputs_for(predictor.input_spec) or (
+        uses_labels and not labels_fit
+    ):
+        raise InputError(
+            "The loader was not made for this model. Pass its DataModule instead, or make it with "
+            "the model's input_spec, as in data.predict_dataloader(model.input_spec)."
+        )
+    return loader.batches.images
+
+
+def matching(images: ImageSet, outputs: Outputs) -> ImageSet:
+    """The images that these outputs are for, in their order. A run may have scored only some."""
+    assert outputs.index is not None and outputs.domain is not None
+    index = images.index if images.anonymous_index is None else images.anonymous_index
+    known = pd.MultiIndex.from_arrays([images.domain, index])
+    found = pd.MultiIndex.from_arrays([outputs.domain.cpu().numpy(), outputs.index.cpu().numpy()])
+    return images.take(known.get_indexer(found))
+
+
+class Collector:
+    """Copies batches into tensors that are allocated ahead, so that memory stays flat.
+
+    Small tensors kept from every batch would pin the large freed blocks between them.
+
+    Args:
+        batches: How many are expected. If more come, the room is doubled.
     """
 
-    predictor: Predictor
+    def __init__(self, batches: int = 0) -> None:
+        self._batches, self._rows = batches, 0
+        self._columns: dict[str, Tensor] = {}
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.predictions: pd.DataFrame | None = None
-        self._scored: dict[int, Collector] = defaultdict(Collector)
+    def add(self, batch: Outputs) -> None:
+        """Append one batch."""
+        start, end = self._rows, self._rows + len(batch.logits)
+        for name in ("features", "logits", "index", "domain", "labels"):
+            if (values := getattr(batch, name)) is None:
+                continue
+            column = self._columns.get(name, values[:0])
+            if len(column) < end:
+                rows = max(end + start, self._batches * len(values))
+                self._columns[name] = values.new_empty(rows, *values.shape[1:])
+                self._columns[name][:start] = column[:start]
+            self._columns[name][start:end] = values
+        self._rows = end
 
-    @property
-    def is_built(self) -> bool:
-        """Whether the layers exist, after `fit` began or weights were loaded."""
-        return "predictor" in self._modules
-
-    @property
-    def data(self) -> DomainDataModule:
-        """The DataModule of the run in progress."""
-        data = getattr(self.trainer, "datamodule", None)
-        if not isinstance(data, DomainDataModule):
-            raise InputError("Pass a DomainDataModule, as in trainer.fit(model, data).")
-        return data
-
-    def forward(self, images: Tensor) -> Tensor:
-        """Logits for `uint8` pixels, shape (n, 3, side, side)."""
-        return self.predictor.logits(images)
-
-    def outputs_for(self, part: ImageSet) -> Outputs:
-        """Features and logits for these images, in evaluation mode and on every rank."""
-        if not len(part):
-            raise InputError("There are no held-out images. Raise validation_share above 0.")
-        return outputs_of(self.predictor, self.data.scoring_loader(part), self.trainer, True)
-
-    def _log_info(self, lines: list[str]) -> None:
-        if self.trainer.is_global_zero:
-            log_info(*lines)
-
-    def _encode(self, samples: Samples) -> Outputs:
-        if not self.is_built:
-            raise InputError("The model is untrained. Fit it first, or give a checkpoint.")
-        return scored(self.predictor, samples)
-
-    def _collected(self, loader: int = 0) -> Outputs | None:
-        collector = self._scored.pop(loader, None)
-        return collector.gather(self.trainer) if collector else None
-
-    def _warnings(self, target: Outputs) -> Tensor:
-        assert target.index is not None
-        images = self.data.splits.predict.take(target.index.cpu().numpy())
-        return warnings_of(self.predictor, self.data, images)
-
-    def _log_scores(self, prefix: str, scores: dict[str, float]) -> None:
-        # Every rank has the same values, so their maximum is exact.
-        named = {f"{prefix}/{name}": value for name, value in scores.items()}
-        self.log_dict(named, sync_dist=True, reduce_fx="max")
-
-    def on_validation_start(self) -> None:
-        self._scored.clear()
-        share_buffers(self)
-
-    def validation_step(self, batch: Samples, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._scored[dataloader_idx].add(self._encode(batch))
-
-    def on_validation_epoch_end(self) -> None:
-        found = {name: self._collected(n) for n, name in enumerate(self.data.validation_parts())}
-        scores = validation_scores(self.predictor, found.get("source"), found.get("target"))
-        self._log_scores("val", scores)
-
-    def on_test_start(self) -> None:
-        self._scored.clear()
-        self._log_info(describe(self.data.splits.summary[-1:]))
-
-    def test_step(self, batch: Samples) -> None:
-        self._scored[0].add(self._encode(batch))
-
-    def on_test_epoch_end(self) -> None:
-        outputs = self._collected()
-        if scores := outputs and labelled_scores(
-            self.predictor, outputs.logits, outputs.labels, self._warnings(outputs)
-        ):
-            self._log_scores("target", scores)
-        else:
-            rank_zero_warn("No target image has a label to score. Use predict for predictions.")
-
-    def on_predict_start(self) -> None:
-        self._scored.clear()
-
-    def predict_step(self, batch: Samples) -> Tensor:
-        """The batch's probabilities. Afterwards, `predictions` has the table of all images."""
-        self._scored[0].add(outputs := self._encode(batch))
-        return outputs.logits.softmax(1)
-
-    def on_predict_epoch_end(self) -> None:
-        outputs, target = self._collected(), self.data.target
-        assert outputs is not None and outputs.index is not None and target is not None
-        images = target.rows["image"].iloc[outputs.index.cpu().numpy()]
-        self.predictions = self.predictor.table(
-            list(images), outputs.logits, self._warnings(outputs)
-        )
+    def gather(self, trainer: Trainer | None = None) -> Outputs:
+        """Every rank's batches as one, in order, with each image exactly once."""
+        joined = {name: column[: self._rows] for name, column in self._columns.items()}
+        if trainer is not None and trainer.world_size > 1:
+            joined = {n: trainer.strategy.all_gather(x).flatten(0, 1) for n, x in joined.items()}
+        if not joined["logits"].isfinite().all():
+            raise DivergedError("The model's outputs are NaN or infinite. Lower the learning rate.")
+        images = (joined["domain"] * 2**32 + joined["index"]).cpu().numpy()
+        first = torch.from_numpy(np.sort(np.unique(images, return_index=True)[1]))
+        if len(first) < len(images):
+            joined = {name: tensor[first] for name, tensor in joined.items()}
+        return Outputs(**joined)

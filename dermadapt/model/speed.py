@@ -1,9 +1,5 @@
-"""Faster ways to do the same arithmetic on a CPU."""
+"""Faster ways to do the same arithmetic."""
 
-import ctypes
-import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,30 +8,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils import fuse_conv_bn_eval
 from torch.overrides import TorchFunctionMode
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-
-
-@contextmanager
-def keeping_memory() -> Iterator[None]:
-    """Stop glibc from handing large blocks back to the system, which then zeroes them again.
-
-    Each layer's output is such a block. Does nothing with any other C library.
-    """
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, -1)
-    try:
-        yield
-    finally:
-        # glibc's default. Its thresholds no longer grow by themselves, so set them to their most.
-        libc.mallopt(_M_MMAP_MAX, 65536)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
-        libc.malloc_trim(0)
 
 
 class BlankWeights(TorchFunctionMode):
@@ -49,13 +21,15 @@ class BlankWeights(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def has_bfloat16_units() -> bool:
-    """Whether this processor multiplies bfloat16 natively. Elsewhere it is slower than float32."""
-    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+def memory_format_for(device: torch.device) -> str:
+    """The name in `torch` of the fastest memory format that trains correctly on a device."""
+    # Before 2.14, torch gets the gradient of a channels-last BatchNorm wrong on Apple GPUs.
+    is_faulty = device.type == "mps" and torch.__version__ < "2.14"
+    return "contiguous_format" if is_faulty else "channels_last"
 
 
 class ConvolvedLinear(nn.Linear):
-    """A Linear layer that runs as a 1 x 1 convolution on AVX-512 processors.
+    """A Linear layer that runs as a 1 x 1 convolution on AVX-512 CPUs.
 
     Torch sends matrix products to MKL, which leaves half of an AMD core's vector width unused,
     and convolutions to oneDNN, which does not.
@@ -79,7 +53,10 @@ def prefer_fast_kernels(model: nn.Module) -> nn.Module:
 
 
 def fold_batch_norm(model: nn.Module) -> None:
-    """For prediction only: merge each BatchNorm of a timm ResNet into the convolution before it."""
+    """For prediction only: merge each BatchNorm of a timm ResNet into the convolution before it.
+
+    Frozen layers are left alone, since their cached outputs would no longer be found.
+    """
     for block in model.modules():
         if type(block) in (ResNet, BasicBlock, Bottleneck):
             for number in "123":
@@ -89,6 +66,6 @@ def fold_batch_norm(model: nn.Module) -> None:
 
 def _fold(parent: nn.Module | None, conv_name: str, norm_name: str) -> None:
     conv, norm = getattr(parent, conv_name, None), getattr(parent, norm_name, None)
-    if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+    if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d and conv.weight.requires_grad:
         setattr(parent, conv_name, fuse_conv_bn_eval(conv, norm))
         setattr(parent, norm_name, nn.Identity())

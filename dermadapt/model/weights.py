@@ -1,5 +1,6 @@
-"""Finds a timm model's pretrained weights, and loads them whole or refuses them."""
+"""Creates a timm model, and loads its pretrained weights whole or refuses them."""
 
+import difflib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,6 +16,25 @@ from dermadapt.errors import InputError, short_list
 from dermadapt.files import StrPath
 
 
+def create_timm(name: str, pretrained: bool | StrPath, image_size: int) -> nn.Module:
+    """A timm model without its classifier. `pretrained` may name a file, or a folder of them."""
+    options: dict[str, Any] = {"num_classes": 0}
+    try:
+        config = timm.get_pretrained_cfg(name, allow_unregistered=False)
+    except RuntimeError as error:
+        close = difflib.get_close_matches(name, timm.list_pretrained(), 3)
+        hint = f"Did you mean {short_list(close)}?" if close else "See timm.list_pretrained()."
+        raise InputError(f"timm has no backbone {name!r}. {hint}") from error
+    if config is not None and config.fixed_input_size:
+        options["img_size"] = image_size
+    if not isinstance(pretrained, bool):
+        return _create_from_file(name, weights_file(name, pretrained), **options)
+    if pretrained:
+        return _create_from_hub(name, config, **options)
+    model: nn.Module = timm.create_model(name, **options)
+    return model
+
+
 def weights_file(name: str, given: StrPath) -> Path:
     """The file that the user named, or this model's file in the folder that they named."""
     file = Path(given).expanduser()
@@ -24,7 +44,7 @@ def weights_file(name: str, given: StrPath) -> Path:
     return file
 
 
-def create_from_file(name: str, file: Path, **options: Any) -> nn.Module:
+def _create_from_file(name: str, file: Path, **options: Any) -> nn.Module:
     """A timm model with every weight from this file. The file's classifier is left out."""
     overlay = {"file": str(file), "custom_load": False}
     try:
@@ -54,7 +74,7 @@ def create_from_file(name: str, file: Path, **options: Any) -> nn.Module:
     return model
 
 
-def create_from_hub(name: str, config: PretrainedCfg | None, **options: Any) -> nn.Module:
+def _create_from_hub(name: str, config: PretrainedCfg | None, **options: Any) -> nn.Module:
     """A timm model with its published weights. Once they are cached, no network is used."""
     if config is not None and (cached := _cached(config)):
         overlay = {"file": cached, "custom_load": cached.endswith(".npz")}
@@ -93,7 +113,7 @@ def _unmatched_keys() -> Iterator[tuple[list[str], list[str]]]:
     unexpected: list[str] = []
     watched: set[nn.Module] = set()
 
-    def note(_module: nn.Module, keys: Any) -> None:
+    def note(_module: nn.Module, keys: tuple[list[str], list[str]]) -> None:
         missing[:], unexpected[:] = keys
 
     def watch(parent: nn.Module, _name: str, _child: nn.Module) -> None:

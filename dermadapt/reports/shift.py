@@ -1,11 +1,10 @@
 """The report of `shift`."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from dermadapt.data.summary import DomainSummary
 from dermadapt.evaluation import Floats
 from dermadapt.evaluation.distances import LEVELS
 from dermadapt.reports.pages import render, styled
@@ -19,7 +18,7 @@ MEASURES = {
 
 
 def shift_page(
-    table: pd.DataFrame, colours: dict[str, Floats], summary: list[dict[str, Any]], backbone: str
+    table: pd.DataFrame, colours: dict[str, Floats], summary: list[DomainSummary], backbone: str
 ) -> str:
     """The whole page. `colours` has each domain's mean colour histogram, the source's first."""
     comparisons = [

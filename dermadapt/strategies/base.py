@@ -76,7 +76,7 @@ class Neck:
     Attributes:
         width: The Linear layer's outputs. Zero leaves out Linear and ReLU.
         batch_norm: Whether there is a BatchNorm.
-        dropout: The share of features dropped in training.
+        dropout: The fraction of features dropped in training.
         keep_norm: Scale dropout to keep the features' L2 norm, and not their mean.
     """
 
@@ -96,7 +96,7 @@ class Phase:
     """A stretch of the run. The learning-rate schedule and `Strategy.progress` restart in each.
 
     Attributes:
-        share: Its share of the run's optimiser steps. A strategy's shares sum to 1.
+        share: Its fraction of the run's optimiser steps. A strategy's phases sum to 1.
         adapts: Whether target images and alignment losses take part.
         supervised: Whether the source's cross-entropy does. If not, the head stays fixed.
         rate: A factor on the learning rate.
@@ -118,7 +118,7 @@ class Strategy(nn.Module, ABC):
         weight: The factor on `loss` in the sum with the source's cross-entropy.
 
     Attributes:
-        progress: The share of the current phase that is done, from 0 to 1.
+        progress: The fraction of the current phase that is done, from 0 to 1.
         neck: The neck that the method prescribes, if any.
         phases: The phases that the method prescribes, if any.
         uses_target: Whether target images enter the network at all.
@@ -138,27 +138,66 @@ class Strategy(nn.Module, ABC):
 
     @abstractmethod
     def loss(self, source: Outputs, target: Outputs) -> Tensor:
-        """The alignment loss, a scalar. Features and logits are float32, and autocast is off."""
+        """The alignment loss. Features and logits are float32, and autocast is off.
+
+        Args:
+            source: The network's outputs for this step's source images, with their labels.
+            target: Its outputs for this step's target images.
+
+        Returns:
+            A scalar, before `weight` is applied.
+        """
 
     def setup(self, context: Context) -> None:
-        """Build layers and buffers. Called once, before the optimiser is made."""
+        """Build layers and buffers. Called before each fit, which so starts with new ones.
+
+        Args:
+            context: The widths, the target's size and the network.
+        """
 
     def start_phase(self, phase: Phase, network: nn.Module) -> None:
-        """Called before a phase's first step."""
+        """Called before a phase's first step.
+
+        Args:
+            phase: The phase that begins.
+            network: The network in training, which maps images to `(features, logits)`.
+        """
 
     def start_epoch(self, survey: Survey) -> None:
-        """Called before an epoch's first step, and before that of an adapting phase."""
+        """Called before the first step of each epoch, and of each phase that adapts.
+
+        Args:
+            survey: Gives outputs for the whole target or the held-out source, when called.
+        """
 
     def source_network(self, network: nn.Module) -> nn.Module:
-        """The network that source images go through while the run adapts."""
+        """Choose the network that source images go through while the run adapts.
+
+        Args:
+            network: The network in training.
+
+        Returns:
+            That network, so that both domains share one pass, or another with the same outputs.
+        """
         return network
 
     def source_weights(self, source: Outputs) -> Tensor | None:
-        """A weight for each source sample's cross-entropy, shape (n,)."""
+        """Weight the source samples in the cross-entropy.
+
+        Args:
+            source: The network's outputs for this step's source images, with their labels.
+
+        Returns:
+            A weight for each, shape (n,), or `None` for equal weights.
+        """
         return None
 
     def after_step(self, network: nn.Module) -> None:
-        """Called after each optimiser step."""
+        """Called after each optimiser step.
+
+        Args:
+            network: The network in training, with its new weights.
+        """
 
     def forward(self, source: Outputs, target: Outputs) -> Tensor:
         """`weight` times `loss`, computed in float32 under any precision."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import cast
 
+import torch
 from torch import Tensor, nn
 
 from dermadapt import strategies
@@ -46,15 +47,15 @@ class Combination(nn.ModuleDict):
         """The strategies, in order."""
         return (cast(Strategy, module) for module in self.values())
 
-    def neck(self) -> Neck:
-        """The neck that the strategies prescribe, or the study's."""
+    def neck(self) -> Neck | None:
+        """The neck that the strategies prescribe, if any does."""
         necks = {type(s).__name__: s.neck for s in self.each() if s.neck is not None}
         if len(set(necks.values())) > 1:
             raise InputError(
                 f"{' and '.join(necks)} prescribe different necks. Choose one yourself with "
                 "DomainAdapter(neck=Neck(...)) or --model.neck.width, or drop a strategy."
             )
-        return next(iter(necks.values()), Neck())
+        return next(iter(necks.values()), None)
 
     def source_network(self, network: nn.Module) -> nn.Module:
         """The network that encodes the source while the run adapts."""
@@ -69,7 +70,12 @@ class Combination(nn.ModuleDict):
 
     def losses(self, source: Outputs, target: Outputs) -> dict[str, Tensor]:
         """Each strategy's weighted loss."""
-        losses = {name: s(source, target) for name, s in self.items() if s.uses_target}
+        # A constant such as `torch.tensor(0.0)` is on the CPU, wherever the others are.
+        losses = {
+            name: torch.as_tensor(strategy(source, target), device=source.logits.device)
+            for name, strategy in self.items()
+            if strategy.uses_target
+        }
         if wrong := [name for name, loss in losses.items() if loss.numel() != 1]:
             raise InputError(
                 f"The loss of {short_list(wrong)} must be one number. Take its mean()."

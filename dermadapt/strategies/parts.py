@@ -2,7 +2,8 @@
 
 import copy
 import math
-from typing import Any, Self
+from itertools import chain
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +20,14 @@ def ramp(progress: float) -> float:
 
 
 class Discriminator(nn.Sequential):
-    """Learns to tell the domains apart, while its input learns to make that hard."""
+    """Learns to tell the domains apart, while its input learns to make that hard.
+
+    From [Ganin and Lempitsky, 2015](https://arxiv.org/abs/1409.7495).
+
+    Args:
+        inputs: The width of its input.
+        hidden: The width of its two hidden layers.
+    """
 
     def __init__(self, inputs: int, hidden: int) -> None:
         super().__init__(
@@ -31,19 +39,34 @@ class Discriminator(nn.Sequential):
     def loss(
         self, source: Tensor, target: Tensor, reversal: float, weights: Tensor | None = None
     ) -> Tensor:
-        """The cross-entropy of its guesses, behind a gradient reversal of that strength."""
+        """The cross-entropy of its guesses of each sample's domain.
+
+        Args:
+            source: The source's features, shape (n, inputs).
+            target: The target's features, shape (m, inputs).
+            reversal: The gradient that reaches the features is multiplied by minus this.
+            weights: A weight for each source sample and then each target sample, shape (n + m,).
+
+        Returns:
+            A scalar.
+        """
         logits = self(reverse_gradient(torch.cat([source, target]), reversal))[:, 0]
         return domain_confusion(logits[: len(source)], logits[len(source) :], weights)
 
 
 class FrozenCopy(nn.Module):
-    """A copy of a network that gets no gradients and stays in evaluation mode."""
+    """A copy of a network that gets no gradients and stays in evaluation mode.
+
+    Args:
+        network: The network to copy, usually `Context.network`. Its frozen prefix is shared.
+    """
 
     def __init__(self, network: nn.Module | None) -> None:
         super().__init__()
         if network is None:
             raise ValueError("This strategy copies the network. Pass network= to its Context.")
-        self.network = copy.deepcopy(network).requires_grad_(False)
+        shared = {id(one): one for one in getattr(network, "frozen_parameters", list)()}
+        self.network = copy.deepcopy(network, shared).requires_grad_(False)
         self.train(False)
 
     def train(self, mode: bool = True) -> Self:
@@ -51,15 +74,18 @@ class FrozenCopy(nn.Module):
         return super().train(False)
 
     @torch.no_grad()
-    def forward(self, images: Tensor) -> Any:
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The copy's `(features, logits)`."""
-        return self.network(images)
+        outputs: tuple[Tensor, Tensor] = self.network(images)
+        return outputs
 
     @torch.no_grad()
     def follow(self, network: nn.Module, momentum: float = 0.0) -> None:
         """Move the copy towards a network, keeping `momentum` of its own weights."""
-        pairs = zip(self.network.state_dict().values(), network.state_dict().values(), strict=True)
-        for own, other in pairs:
+        tensors = (chain(one.parameters(), one.buffers()) for one in (self.network, network))
+        for own, other in zip(*tensors, strict=True):
+            if own is other:
+                continue
             if momentum and own.is_floating_point():
                 own.lerp_(other, 1 - momentum)
             else:

@@ -1,21 +1,24 @@
 """Predictions for new images from a stored model."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
 
-from dermadapt.data.datamodule import DomainDataModule, Needs
+from dermadapt.data.datamodule import DomainDataModule, DomainLike, ReadingOptions
 from dermadapt.data.splits import describe
 from dermadapt.devices import Device, choose_device
+from dermadapt.errors import InputError
 from dermadapt.files import ResultFile, StrPath, write_table
-from dermadapt.model.assessment import assess
-from dermadapt.model.checkpoint import SOURCE_ONLY, load_predictor
-from dermadapt.model.outputs import outputs_of, warnings_of
-from dermadapt.model.speed import fold_batch_norm, keeping_memory
+from dermadapt.model.checkpoint import load_predictor
+from dermadapt.model.metrics import assess
+from dermadapt.model.migration import SOURCE_ONLY
+from dermadapt.model.scoring import outputs_of, warnings_of
+from dermadapt.model.speed import fold_batch_norm
 from dermadapt.plain import plain_arguments
-from dermadapt.progress import log_info, track
+from dermadapt.progress import log_info
 
+_BATCH_SIZE = 8
 _OLD_THRESHOLD = (
     "This model's threshold is the old kind, set on the source alone. At another clinic it can "
     "miss most melanomas. Run adapt again for a cautious one."
@@ -38,12 +41,12 @@ class Classification:
 @plain_arguments
 def classify(
     model: StrPath,
-    target: Any,
+    target: DomainLike,
     out: StrPath | None = None,
     *,
     device: Device = "auto",
     overwrite: bool = False,
-    **reading: Any,
+    **reading: Unpack[ReadingOptions],
 ) -> Classification:
     """Predict each image by itself, and score those that have labels.
 
@@ -55,26 +58,27 @@ def classify(
         overwrite: Replace that file if it exists.
         **reading: `DomainDataModule`'s `label_map`, `images` and column names, and its `classes`,
             to score only those.
+
+    Returns:
+        The predictions, and the scores if there are labels.
     """
     device = choose_device(device)
     result = None if out is None else ResultFile(out, overwrite, [model, target])
-    data = DomainDataModule(target=target, batch_size=4, **reading)
-    data.setup("predict")
-    assert data.target is not None
+    data = DomainDataModule(target=target, **reading)
+    if data.target is None:
+        raise InputError("There is nothing to classify. Give a table, a folder or an image.")
     if result is not None:
         result.protect(list(data.target.rows["path"]))
-    with keeping_memory():
-        predictor = load_predictor(model).to(device)
-        fold_batch_norm(predictor.network)
-        predictor.serve(data, Needs())
-        log_info(*describe(data.splits.summary))
-        if predictor.threshold_basis == SOURCE_ONLY:
-            log_info(_OLD_THRESHOLD)
-        loader = data.predict_dataloader()
-        logits = outputs_of(predictor, track(loader, "Classifying", len(loader))).logits.cpu()
-        warning = warnings_of(predictor, data, data.splits.predict)
-    predictions = predictor.table(list(data.target.rows["image"]), logits, warning)
+    predictor = load_predictor(model, map_location=device)
+    fold_batch_norm(predictor.network)
+    splits = data.splits_for(predictor.input_spec)
+    log_info(*describe(splits.summary))
+    if predictor.threshold_basis == SOURCE_ONLY:
+        log_info(_OLD_THRESHOLD)
+    logits = outputs_of(predictor, splits.predict, _BATCH_SIZE, progress="Classifying").logits.cpu()
+    warning = warnings_of(predictor, splits.predict)
+    predictions = predictor.table(list(splits.predict.names), logits, warning)
     if result is not None:
         with result.writing() as scratch:
             write_table(scratch, predictions)
-    return Classification(predictions, assess(predictor, logits, warning, data.splits.test))
+    return Classification(predictions, assess(predictor, logits, warning, splits.test))

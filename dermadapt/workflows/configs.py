@@ -123,6 +123,8 @@ def complete_training(config: Namespace) -> None:
     # A Trainer does not remember whether float32 was asked for or is only its default.
     if str(config.trainer.precision) in ("32", "32-true"):
         config.model.cpu_bfloat16 = False
+    elif config.model.cpu_bfloat16 is None:
+        config.model.cpu_bfloat16 = True
 
 
 @contextmanager

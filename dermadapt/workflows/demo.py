@@ -12,6 +12,7 @@ from dermadapt.errors import InputError, check_at_least
 from dermadapt.files import StrPath, locked
 from dermadapt.model.adapter import DomainAdapter
 from dermadapt.model.metrics import labelled_scores
+from dermadapt.model.scoring import outputs_of
 from dermadapt.plain import plain_arguments
 from dermadapt.progress import log_info, task
 from dermadapt.strategies import DANN, SourceOnly
@@ -45,9 +46,9 @@ def demo(out: StrPath | None = None, seed: int = 0, *, device: Device = "auto") 
             model = DomainAdapter(strategy, "test_resnet", pretrained=False, backbone_lr_scale=1)
             with task(f"Training ({name})", _STEPS) as advance:
                 train(model, data, advance, max_epochs=1, **on_device)
-            clinics = {"source": data.splits.validation, "target": data.splits.test}
-            for clinic, part in clinics.items():
-                outputs = model.outputs_for(part)
+            splits = data.splits_for(model.input_spec)
+            for clinic, images in {"source": splits.validation, "target": splits.test}.items():
+                outputs = outputs_of(model.predictor, images)
                 scores = labelled_scores(model.predictor, outputs.logits, outputs.labels)
                 rows.append({"model": name, "clinic": clinic, **scores})
     return pd.DataFrame(rows)

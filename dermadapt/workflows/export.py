@@ -30,6 +30,9 @@ def export(model: StrPath, out: StrPath, *, overwrite: bool = False) -> Path:
         model: A checkpoint from `adapt` or `fit`.
         out: The file to write.
         overwrite: Replace it if it exists.
+
+    Returns:
+        The file's path.
     """
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise missing_extra("Exporting", "onnx")

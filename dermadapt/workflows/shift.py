@@ -1,15 +1,25 @@
 """How far targets are from a source, and in what, before anything is trained."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from sklearn.preprocessing import normalize
 
-from dermadapt.data.datamodule import DomainDataModule, DomainLike, Needs, read_with_options
+from dermadapt.data.datamodule import (
+    DomainDataModule,
+    DomainLike,
+    ReadingOptions,
+    read_with_options,
+)
 from dermadapt.data.grouping import first_images, shuffled_ranks
-from dermadapt.data.splits import ImageSet, describe
+from dermadapt.data.inputs import inputs_for
+from dermadapt.data.spec import InputSpec
+from dermadapt.data.splits import LabelledImageSet, Splits, describe
 from dermadapt.devices import Device, choose_device
 from dermadapt.errors import InputError, check_at_least
 from dermadapt.evaluation import Floats, Integers
@@ -22,11 +32,11 @@ from dermadapt.evaluation.distances import (
 )
 from dermadapt.evaluation.intervals import interval, resample
 from dermadapt.files import ResultFolder, StrPath, write_table, write_text
-from dermadapt.model.backbones import Backbone
-from dermadapt.model.encoder import build_encoder
-from dermadapt.model.speed import keeping_memory
+from dermadapt.model.backbones import DEFAULT_BACKBONE
+from dermadapt.model.encoder import Encoder
 from dermadapt.plain import plain_arguments
 from dermadapt.progress import log_info
+from dermadapt.reading.labels import Classes
 from dermadapt.reports.shift import FLOOR, shift_page
 
 _DRAWS = 200
@@ -40,22 +50,22 @@ class _Sample:
     features: Floats
     groups: Integers
 
-    def __getitem__(self, rows: Any) -> "_Sample":
+    def __getitem__(self, rows: NDArray[np.bool_]) -> "_Sample":
         return _Sample(self.colours[rows], self.features[rows], self.groups[rows])
 
 
 @plain_arguments
 def shift(
-    source: Any,
-    targets: Any,
+    source: DomainLike | Sequence[DomainLike],
+    targets: DomainLike | Sequence[DomainLike],
     out: StrPath | None = None,
     *,
-    backbone: str = "resnet50.tv_in1k",
+    backbone: str = DEFAULT_BACKBONE,
     pretrained: bool | str = True,
     max_images: int = 500,
     device: Device = "auto",
     overwrite: bool = False,
-    **reading: Any,
+    **reading: Unpack[ReadingOptions],
 ) -> pd.DataFrame:
     """Measure each target's distance from the source, overall and for each class.
 
@@ -84,55 +94,57 @@ def shift(
     files, inputs = ["shift.csv", "report.html"], [sources, targets, pretrained]
     folder = None if out is None else ResultFolder(out, files, overwrite, inputs)
     read: list[DomainLike] = [*read_with_options([*sources, *targets], reading)]
-    datas: list[DomainDataModule] = []
+    spec = InputSpec(views=("plain",))
+    each: list[Splits] = []
     for target in read[len(sources) :]:
         data = DomainDataModule(read[: len(sources)], target, validation_share=0, **reading)
-        data.serve(Needs(frozen=True))
-        log_info(*describe(data.splits.summary[-1:] if datas else data.splits.summary))
-        datas.append(data)
-    first, rows, colours = datas[0], [], {}
-    with keeping_memory():
-        prefix = build_encoder([Backbone(backbone)], pretrained, 0, first.image_size).prefix
-        assert prefix is not None
-        for data in datas:
-            data.extractor = prefix.to(device).extractor(("plain",))
-        of_source = _by_class(first, first.splits.train, max_images)
-        colours[first.splits.summary[0]["name"]] = of_source[_EVERY_CLASS].colours.mean(0)
-        for label, sample in of_source.items():
-            half = np.unique(sample.groups, return_inverse=True)[1] % 2 == 0
-            rows += _compare(FLOOR, label, sample[half], sample[~half])
-        for data in datas:
-            name = data.splits.summary[-1]["name"]
-            name = f"{name} ({len(colours)})" if name in colours else name
-            samples = _by_class(data, data.splits.test, max_images)
-            colours[name] = samples[_EVERY_CLASS].colours.mean(0)
-            for label, sample in samples.items():
-                rows += _compare(name, label, of_source[label], sample)
+        splits = data.splits_for(spec)
+        log_info(*describe(splits.summary[-1:] if each else splits.summary))
+        each.append(splits)
+    encoder = Encoder(backbone, pretrained, 0, data.image_size).to(device)
+    spec = replace(spec, image_size=data.image_size, prefix=encoder.frozen_prefix())
+    first, rows, colours = each[0], [], {}
+    sampled = partial(_by_class, spec=spec, classes=first.classes, limit=max_images, seed=data.seed)
+    of_source = sampled(first.train)
+    colours[first.summary[0]["name"]] = of_source[_EVERY_CLASS].colours.mean(0)
+    for label, sample in of_source.items():
+        half = np.unique(sample.groups, return_inverse=True)[1] % 2 == 0
+        rows += _compare(FLOOR, label, sample[half], sample[~half])
+    for splits in each:
+        name = splits.summary[-1]["name"]
+        name = f"{name} ({len(colours)})" if name in colours else name
+        samples = sampled(splits.test)
+        colours[name] = samples[_EVERY_CLASS].colours.mean(0)
+        for label, sample in samples.items():
+            rows += _compare(name, label, of_source[label], sample)
     table = pd.DataFrame(rows)
     if folder is not None:
-        summary = [*first.splits.summary, *(data.splits.summary[-1] for data in datas[1:])]
+        summary = [*first.summary, *(splits.summary[-1] for splits in each[1:])]
         with folder.writing() as scratch:
             write_table(scratch / "shift.csv", table)
             write_text(scratch / "report.html", shift_page(table, colours, summary, backbone))
     return table
 
 
-def _by_class(data: DomainDataModule, part: ImageSet, limit: int) -> dict[str, _Sample]:
+def _by_class(
+    images: LabelledImageSet, spec: InputSpec, classes: Classes, limit: int, seed: int
+) -> dict[str, _Sample]:
     """A sample of all the images, and one of each class that has any."""
-    assert part.labels is not None
-    ranks = shuffled_ranks(part.groups, np.zeros(len(part), np.int64), data.seed)
-    masks = {_EVERY_CLASS: first_images(ranks, np.zeros(len(part), np.int64), limit)}
-    of_each = first_images(ranks, part.labels, limit)
-    masks |= {name: of_each & (part.labels == n) for n, name in enumerate(data.classes.names)}
+    one_stratum = np.zeros(len(images), np.int64)
+    ranks = shuffled_ranks(images.groups, one_stratum, seed)
+    masks = {_EVERY_CLASS: first_images(ranks, one_stratum, limit)}
+    of_each = first_images(ranks, images.labels, limit)
+    masks |= {name: of_each & (images.labels == n) for n, name in enumerate(classes.names)}
     used = np.any(list(masks.values()), axis=0)
-    chosen = part.take(np.flatnonzero(used))
-    features = data.inputs_for([chosen]).fixed(chosen.keys)[:, 0].numpy()
-    colours = np.stack([colour_histogram(data.pixels[key][::2, ::2]) for key in chosen.keys])
+    chosen = images.take(np.flatnonzero(used))
+    inputs = inputs_for(spec, chosen.keys)
+    features = inputs.for_scoring(chosen.keys)[:, 0].numpy()
+    colours = np.stack([colour_histogram(inputs.pixels[key][::2, ::2]) for key in chosen.keys])
     sample = _Sample(colours, features, chosen.groups)
     return {name: sample[mask[used]] for name, mask in masks.items() if mask.any()}
 
 
-def _compare(target: str, label: str, first: _Sample, second: _Sample) -> list[dict[str, Any]]:
+def _compare(target: str, label: str, first: _Sample, second: _Sample) -> list[dict[str, object]]:
     measures = ("colour_divergence", "cosine_similarity", "domain_auroc")
     values, spreads = np.full(3, np.nan), np.full((3, 2), np.nan)
     if min(len(set(first.groups)), len(set(second.groups))) >= _FEWEST_LESIONS:
@@ -152,7 +164,7 @@ def _measure(first: _Sample, second: _Sample) -> tuple[Floats, Floats]:
     scores = domain_scores(first.features, second.features, first.groups, second.groups)
     units = normalize(first.features), normalize(second.features)
 
-    def measures(a: Any, b: Any) -> list[float]:
+    def measures(a: Integers | slice, b: Integers | slice) -> list[float]:
         return [
             colour_divergence(first.colours[a], second.colours[b]),
             cosine_similarity(units[0][a], units[1][b]),

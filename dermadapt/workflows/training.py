@@ -1,19 +1,18 @@
 """Runs the one training loop from inside a workflow, without logs, checkpoints or chatter."""
 
 import logging
-import os
 import signal
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 from lightning import Callback, Trainer
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 
 from dermadapt.data.datamodule import DomainDataModule
 from dermadapt.model.adapter import DomainAdapter
+from dermadapt.process import environment_variable
 from dermadapt.progress import LOGGER, Advance
 
 _BARE = {
@@ -35,7 +34,7 @@ def train(
 ) -> Trainer:
     """Fit a model, calling `advance` for each batch. `settings` go to the Trainer."""
     # In a SLURM job with any other name, Lightning resumes whatever hpc_ckpt_*.ckpt it finds.
-    with quietly(), interruptible(), patch.dict(os.environ, SLURM_JOB_NAME="interactive"):
+    with quietly(), interruptible(), environment_variable("SLURM_JOB_NAME", "interactive"):
         counting = [] if advance is None else [_Counting(advance)]
         # One process, which Lightning must not take for a rank of the SLURM job that it runs in.
         settings = {**_BARE, "plugins": LightningEnvironment(), **settings}
@@ -77,5 +76,5 @@ class _Counting(Callback):
     def __init__(self, advance: Advance) -> None:
         self.advance = advance
 
-    def on_train_batch_end(self, *_args: Any, **_kwargs: Any) -> None:
+    def on_train_batch_end(self, *_args: object, **_kwargs: object) -> None:
         self.advance(1)

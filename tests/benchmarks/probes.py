@@ -85,7 +85,7 @@ def classify(checkpoint, folder, whose):
 
     def plain():
         stored = torch.load(checkpoint)["state_dict"]
-        prefix = "predictor.network.backbone.branches.0.model.model."
+        prefix = "predictor.network.encoder.backbone."
         network = timm.create_model("resnet50", num_classes=0).eval()
         network.load_state_dict(
             {k.removeprefix(prefix): v for k, v in stored.items() if prefix in k}

@@ -1,26 +1,27 @@
 """Reads the data, has the model trained, scores it and writes the result."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 import torch
 
 from dermadapt import __version__
-from dermadapt.data.datamodule import DomainDataModule, Needs
-from dermadapt.data.splits import ImageSet, describe
+from dermadapt.data.datamodule import DomainDataModule, DomainLike, ReadingOptions
+from dermadapt.data.spec import InputSpec
+from dermadapt.data.splits import LabelledImageSet, Splits, describe
+from dermadapt.data.summary import DomainSummary
 from dermadapt.devices import Device, choose_device
 from dermadapt.errors import InputError, counted, short_list
 from dermadapt.files import ResultFolder, StrPath, write_json, write_table, write_text
-from dermadapt.model.assessment import assess
 from dermadapt.model.checkpoint import save_predictor
-from dermadapt.model.encoder import build_encoder
-from dermadapt.model.metrics import labelled_scores
-from dermadapt.model.outputs import outputs_of, warnings_of
-from dermadapt.model.speed import keeping_memory
+from dermadapt.model.encoder import Encoder
+from dermadapt.model.metrics import assess, labelled_scores
+from dermadapt.model.scoring import outputs_of, warnings_of
 from dermadapt.plain import plain_arguments
 from dermadapt.progress import log_info
 from dermadapt.reading.cancers import classes_to_detect
@@ -30,8 +31,19 @@ from dermadapt.workflows.adapt.decision import ClassMix
 from dermadapt.workflows.adapt.sampling import limit_classes
 from dermadapt.workflows.adapt.settings import Settings
 from dermadapt.workflows.adapt.training import Trained, train
+from dermadapt.workflows.recipe import Recipe
 
 FILES = ("model.ckpt", "predictions.csv", "metrics.json", "report.html", "config.yaml")
+
+
+class AdaptOptions(ReadingOptions, total=False):
+    """The settings that `adapt` takes by name, and documents."""
+
+    sensitivity: float
+    prevalence: float | None
+    backbone: str | None
+    pretrained: bool | StrPath
+    recipe: Recipe
 
 
 @dataclass(frozen=True)
@@ -51,14 +63,14 @@ class Adaptation:
 
 @plain_arguments
 def adapt(
-    source: Any = None,
-    target: Any = None,
+    source: DomainLike | Sequence[DomainLike] | None = None,
+    target: DomainLike | None = None,
     out: StrPath = "adapted",
     *,
     config: StrPath | None = None,
     device: Device = "auto",
     overwrite: bool = False,
-    **settings: Any,
+    **settings: Unpack[AdaptOptions],
 ) -> Adaptation:
     """Train on the source, adapt to the target, calibrate, and write the model and its report.
 
@@ -71,19 +83,22 @@ def adapt(
         device: `auto`, `cpu`, `cuda`, `cuda:1` or `mps`. `config.yaml` does not record it.
         overwrite: Replace a result that is already there.
         **settings: `sensitivity`, the fraction of each cancer to flag (0.95); `prevalence`, the
-            target's share of positives if it is known; `backbone`, one timm model in place of the
+            target's fraction of positives, if known; `backbone`, one timm model in place of the
             recipe's; `pretrained`, a folder of weights; `recipe`; and `DomainDataModule`'s `seed`,
             `classes`, `positive`, `label_map`, `images`, `image_size` and column names.
+
+    Returns:
+        The folder, the predictions and the metrics.
     """
     device = choose_device(device)
     chosen = Settings.gather(config, {"source": source, "target": target, **settings})
     folder = ResultFolder(out, FILES, overwrite, chosen.inputs(config))
-    data, source = _read(chosen)
-    with keeping_memory(), torch.random.fork_rng(devices=[]):
+    splits, source = _read(chosen)
+    with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(chosen.seed)
-        encoder = build_encoder(chosen.recipe.backbones, chosen.pretrained, 0, chosen.image_size)
-        trained = train(chosen, data, source, encoder, device)
-        evidence = _assess(trained, chosen, data, source)
+        encoder = Encoder(chosen.recipe.backbones, chosen.pretrained, 0, chosen.image_size)
+        trained = train(chosen, splits, source, encoder, device)
+        evidence = _assess(trained, chosen, splits, source)
     with folder.writing() as scratch:
         save_predictor(scratch / "model.ckpt", trained.candidates[trained.chosen].predictor.cpu())
         write_table(scratch / "predictions.csv", evidence.predictions)
@@ -93,72 +108,73 @@ def adapt(
     return Adaptation(folder.path, evidence.predictions, evidence.metrics)
 
 
-def _read(settings: Settings) -> tuple[DomainDataModule, ImageSet]:
-    """The data and the source images to train on. Bad input fails before weights are fetched."""
+def _read(settings: Settings) -> tuple[Splits, LabelledImageSet]:
+    """The splits and the source images to train on. Bad input fails before weights are fetched."""
     recipe = settings.recipe
     data = DomainDataModule(
         settings.source,
         settings.target,
-        batch_size=recipe.batch_size,
         max_target=recipe.max_target,
         validation_share=0,
-        num_workers=0,
         **settings.reading(),
     )
-    data.serve(Needs(frozen=True))
-    source, names = (
-        limit_classes(data.splits.train, data.pixels, recipe.max_per_class),
-        data.classes.names,
-    )
-    _note_used(data, source)
-    log_info(*describe(data.splits.summary))
+    splits = data.splits_for(InputSpec(views=("plain",)))
+    source = limit_classes(splits.train, splits.pixels, recipe.max_per_class)
+    names = splits.classes.names
+    splits = replace(splits, summary=_with_limits(splits.summary, source, names))
+    log_info(*describe(splits.summary))
     if rare := [n for i, n in enumerate(names) if len(set(source.groups[source.labels == i])) < 2]:
         raise InputError(
             f"The source has only one lesion or patient with {short_list(rare)}, so none can be "
             "held out to calibrate on. Add images, or leave the class out with --classes."
         )
-    if settings.prevalence is not None and data.classes.positive is None:
+    if settings.prevalence is not None and splits.classes.positive is None:
         raise InputError("A prevalence needs a class. Name it with --positive.")
-    if settings.sensitivity != Settings.sensitivity and not classes_to_detect(data.classes):
+    if settings.sensitivity != Settings.sensitivity and not classes_to_detect(splits.classes):
         raise InputError("A sensitivity needs a class. Name it with --positive.")
-    return data, source
+    return splits, source
 
 
-def _note_used(data: DomainDataModule, source: ImageSet) -> None:
-    assert source.labels is not None
-    for number, summary in enumerate(data.splits.summary[:-1]):
+def _with_limits(
+    summary: list[DomainSummary], source: LabelledImageSet, classes: Sequence[str]
+) -> list[DomainSummary]:
+    """The summary, with the counts of the source images that were kept."""
+    entries = [entry.copy() for entry in summary]
+    for number, entry in enumerate(entries[:-1]):
         labels = source.labels[source.domain == number]
-        if len(labels) < summary["images_used"]:
-            used = dict(Counter(data.classes.names[label] for label in np.sort(labels)))
-            summary.update(images_used=len(labels), used=used)
-            summary["notes"].append(
-                f"{len(labels):,} of {counted(summary['images'], 'image')} used, as max_per_class "
+        if len(labels) < entry["images_used"]:
+            used = dict(Counter(classes[label] for label in np.sort(labels)))
+            note = (
+                f"{len(labels):,} of {counted(entry['images'], 'image')} used, as max_per_class "
                 f"allows: {short_list([f'{name} {n:,}' for name, n in used.items()], 20)}."
             )
+            entry.update({"images_used": len(labels), "used": used})
+            entry["notes"] = [*entry["notes"], note]
+    return entries
 
 
 def _assess(
-    trained: Trained, settings: Settings, data: DomainDataModule, source: ImageSet
+    trained: Trained, settings: Settings, splits: Splits, source: LabelledImageSet
 ) -> Evidence:
     """Predict the target with the finished models, and only then look at its labels."""
-    assert data.target is not None
-    target, candidates, kept = data.splits.test, trained.candidates, trained.chosen
+    target, candidates, kept = splits.test, trained.candidates, trained.chosen
     predictor, comparison = candidates[kept].predictor, trained.comparison
-    loader = data.scoring_loader(data.splits.predict)
+    batch_size = 2 * settings.recipe.batch_size
     logits = {
-        name: outputs_of(one.predictor, loader).logits.cpu() for name, one in candidates.items()
+        name: outputs_of(one.predictor, splits.predict, batch_size).logits.cpu()
+        for name, one in candidates.items()
     }
-    warning = warnings_of(predictor, data, data.splits.predict)
-    predictions = predictor.table(list(data.target.rows["image"]), logits[kept], warning)
+    warning = warnings_of(predictor, splits.predict)
+    predictions = predictor.table(list(splits.predict.names), logits[kept], warning)
 
     scores = {n: assess(one.predictor, logits[n], warning, target) for n, one in candidates.items()}
     unwarned = torch.zeros(len(source), dtype=torch.int64)
     basis = predictor.threshold_basis
     metrics = {
         "version": __version__,
-        "domains": data.splits.summary,
-        "classes": list(data.classes.names),
-        "positive": data.classes.positive,
+        "domains": splits.summary,
+        "classes": list(splits.classes.names),
+        "positive": splits.classes.positive,
         "detected": list(predictor.detected),
         "backbones": [backbone.name for backbone in settings.recipe.backbones],
         "chosen": kept,
@@ -181,9 +197,8 @@ def _assess(
         "source": assess(predictor, candidates[kept].held_out, unwarned, source),
         "target": scores[kept],
         "candidates": scores,
-        "prevalence": _prevalence(candidates[kept].mix, data.classes.positive_index, target),
+        "prevalence": _prevalence(candidates[kept].mix, splits.classes.positive_index, target),
     }
-    assert target.labels is not None
     return Evidence(
         {**metrics, "cautions": wording.cautions(metrics)},
         predictions,
@@ -191,14 +206,15 @@ def _assess(
         {name: values.numpy() for name, values in logits.items()},
         [comparison.source_features, comparison.target_features],
         comparison.source_labels.numpy(),
-        lambda row: data.pixels[target.keys[row]],
+        lambda row: splits.pixels[target.keys[row]],
     )
 
 
-def _prevalence(mix: ClassMix, positive: int | None, target: ImageSet) -> dict[str, object] | None:
+def _prevalence(
+    mix: ClassMix, positive: int | None, target: LabelledImageSet
+) -> dict[str, object] | None:
     if positive is None:
         return None
-    assert target.labels is not None
     known = target.labels[target.labels >= 0]
     used, true = (
         float(mix.used[positive]),

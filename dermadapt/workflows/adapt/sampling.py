@@ -7,21 +7,21 @@ from scipy.spatial.distance import cdist
 from sklearn.linear_model import LogisticRegression
 
 from dermadapt.data.cameras import camera_statistics
-from dermadapt.data.features import Extractor, Features
+from dermadapt.data.inputs import inputs_for
 from dermadapt.data.pixels import Pixels
-from dermadapt.data.splits import ImageSet
+from dermadapt.data.spec import FrozenPrefix, InputSpec
+from dermadapt.data.splits import ImageSet, LabelledImageSet
 from dermadapt.evaluation import Floats
 
 _COMPARED_LESIONS, _FEWEST_COMPARED, _NEAREST = 300, 50, 5
 
 
-def limit_classes(source: ImageSet, pixels: Pixels, limit: int | None) -> ImageSet:
+def limit_classes(source: LabelledImageSet, pixels: Pixels, limit: int | None) -> LabelledImageSet:
     """At most `limit` images of each class from each source.
 
     An image whose camera alone gives its class away teaches the camera and not the disease, so it
     is the least likely to stay. The seed has no say, so that another finds its features cached.
     """
-    assert source.labels is not None
     rows = pd.DataFrame({"domain": source.domain, "label": source.labels, "lesion": source.lesions})
     if limit is None or rows.value_counts(["domain", "label"]).max() <= limit:
         return source
@@ -50,16 +50,15 @@ def camera_overlap(source: ImageSet, target: ImageSet, pixels: Pixels) -> float 
     return float((nearest < count).mean())
 
 
-def stacked_features(part: ImageSet, pixels: Pixels, extractor: Extractor) -> torch.Tensor:
-    """The extractor's first view of each image, computed where the cache lacks it."""
-    features = Features(pixels, extractor)
-    features.fill(part.keys, extractor.compute)
-    return features.get(part.keys, extractor.views[:1] * len(part))
+def stacked_features(images: ImageSet, spec: InputSpec) -> torch.Tensor:
+    """The frozen features of each image under a spec with one view, shape (n, width)."""
+    return inputs_for(spec, images.keys).for_scoring(images.keys)[:, 0]
 
 
-def _statistics(part: ImageSet, pixels: Pixels) -> Floats:
-    extractor = Extractor(lambda images, _view: camera_statistics(images), "cameras-1", ("plain",))
-    return stacked_features(part, pixels, extractor).numpy()
+def _statistics(images: ImageSet, pixels: Pixels) -> Floats:
+    prefix = FrozenPrefix(lambda batch, _view: camera_statistics(batch), lambda: "cameras-1")
+    spec = InputSpec(pixels.side, views=("plain",), prefix=prefix)
+    return stacked_features(images, spec).numpy()
 
 
 def _standardised(values: Floats) -> Floats:

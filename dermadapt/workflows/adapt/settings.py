@@ -57,9 +57,9 @@ class Settings:
         """Refuse settings that cannot work, before anything is read."""
         if self.source is None or self.target is None:
             raise InputError("Give a labelled source and then a target: adapt SOURCE TARGET.")
-        for name, share in {"sensitivity": self.sensitivity, "prevalence": self.prevalence}.items():
-            if share is not None and not 0 < share < 1:
-                raise InputError(f"{name} is a share between 0 and 1, such as 0.9, not {share}.")
+        for name, value in {"sensitivity": self.sensitivity, "prevalence": self.prevalence}.items():
+            if value is not None and not 0 < value < 1:
+                raise InputError(f"{name} is a fraction in (0, 1), such as 0.9, not {value}.")
 
     def reading(self) -> dict[str, Any]:
         """The settings that are the DataModule's own."""

@@ -1,24 +1,22 @@
 """Makes `adapt`'s two models, not adapted and adapted. No target label comes near."""
 
-import copy
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dermadapt.data.batches import PixelInputs, draw_chances
+from dermadapt.data.batches import draw_probabilities
 from dermadapt.data.cameras import through_random_cameras
-from dermadapt.data.datamodule import DomainDataModule, Needs
 from dermadapt.data.grouping import shuffled_ranks
-from dermadapt.data.splits import ImageSet
+from dermadapt.data.splits import ImageSet, LabelledImageSet, Splits
 from dermadapt.evaluation import Floats
 from dermadapt.evaluation.calibration import fit_calibration
 from dermadapt.evaluation.distances import domain_auroc, domain_scores
-from dermadapt.model.encoder import Encoder, Tops
-from dermadapt.model.network import Standardise
-from dermadapt.model.outputs import warnings_of
+from dermadapt.model.encoder import Encoder
+from dermadapt.model.precision import full_precision
 from dermadapt.model.predictor import Predictor
+from dermadapt.model.scoring import warnings_of
 from dermadapt.progress import task
 from dermadapt.strategies import Neck
 from dermadapt.workflows.adapt.decision import ClassMix, choose_mix, choose_threshold
@@ -88,34 +86,32 @@ class _Domain:
 
 
 @torch.no_grad()
+@full_precision(torch.device("cpu"))
 def train(
     settings: Settings,
-    data: DomainDataModule,
-    images: ImageSet,
+    splits: Splits,
+    images: LabelledImageSet,
     encoder: Encoder,
     device: torch.device,
 ) -> Trained:
     """Fit heads to these source images, adapt them to the target, and finish both models."""
     recipe, labels = settings.recipe, torch.tensor(images.labels)
-    base = Predictor(encoder, _LINEAR, data.classes, ("plain",)).to(device)
-    base.trained_on = data.source_marks()
-    base.serve(data, Needs())
+    base = Predictor(encoder, splits.classes, _LINEAR, trained_on=splits.trained_on).to(device)
     view_weights = [1 - recipe.camera_weight, recipe.camera_weight]
-    weights = torch.from_numpy(np.outer(view_weights, draw_chances(images, recipe.balance))).float()
-    source, target = _standardised_features(base, data, images, weights)
+    probabilities = draw_probabilities(images, recipe.balance)
+    weights = torch.from_numpy(np.outer(view_weights, probabilities)).float()
+    source, target = _standardised_features(base, images, splits.unlabelled, weights)
     folds = _folds(images, recipe.folds, settings.seed)
-    pictures = PixelInputs(data.pixels, base.side, None).fixed(images.sample(_PICTURES).keys)
-    base.screen = fit_screen(source.features, folds[0], target.features, pictures).to(device)
-    target = _without_warnings(base, data, target)
+    pictures = splits.pixels.batch(images.sample(_PICTURES).keys)
+    base.set_screen(fit_screen(source.features, folds[0], target.features, pictures))
+    target = _without_warnings(base, target)
 
-    assert isinstance(encoder.trainable, Tops)
-    widths = [shape.numel() for shape in encoder.trainable.shapes]
     with task("Training", 2 * len(folds) + 2) as advance:
         shrinkages = [recipe.shrinkage_of(backbone) for backbone in recipe.backbones]
-        ridge = RidgeHeads(source.features, weights, labels, widths, shrinkages)
+        ridge = RidgeHeads(source.features, weights, labels, encoder.widths, shrinkages)
         plain, held_out = ridge.solve(), ridge.held_out_logits(folds, advance)
         scale, offset = _calibration(held_out, labels)
-        penalties = neighbour_penalties(target.features, widths)
+        penalties = neighbour_penalties(target.features, encoder.widths)
         check = strongest_safe_weight(
             lambda weight: ridge.solve(penalties, weight)(target.features).numpy() @ scale + offset,
             target.images.lesions,
@@ -125,42 +121,41 @@ def train(
         advance(2)
         adapted = ridge.solve(penalties, check.weight)
         adapted_held_out = ridge.held_out_logits(folds, advance, penalties, check.weight)
-    comparison = _compare(source, target, data)
+    comparison = _compare(source, target, labels, splits)
     heads = {NOT_ADAPTED: (plain, held_out), ADAPTED: (adapted, adapted_held_out)}
     candidates = {
-        name: _finish(base, head, logits, labels, target, comparison, data, settings)
+        name: _finish(base, head, logits, labels, target, comparison, splits, settings)
         for name, (head, logits) in heads.items()
     }
     return Trained(candidates, check, comparison)
 
 
 def _standardised_features(
-    base: Predictor, data: DomainDataModule, images: ImageSet, weights: Tensor
+    base: Predictor, source: ImageSet, target: ImageSet, weights: Tensor
 ) -> tuple[_Domain, _Domain]:
     """The source, plain and through random cameras, and the target. Sets the model's scaling."""
-    extractor, standardise = data.extractor, base.network.standardise
-    assert extractor is not None and isinstance(standardise, Standardise)
-    views = extractor, through_random_cameras(extractor)
-    source = torch.stack([stacked_features(images, data.pixels, view) for view in views])
-    target = stacked_features(data.splits.unlabelled, data.pixels, extractor)
-    chunks = source.flatten(0, 1).split(256), weights.flatten().split(256)
-    standardise.fit(zip(*chunks, strict=True))
-    for features in (source, target):
-        features.sub_(standardise.mean.cpu()).div_(standardise.spread.cpu())
-    return _Domain(images, source), _Domain(data.splits.unlabelled, target)
+    spec, network = base.input_spec, base.network
+    views = spec, through_random_cameras(spec)
+    source_features = torch.stack([stacked_features(source, view) for view in views])
+    target_features = stacked_features(target, spec)
+    chunks = source_features.flatten(0, 1).split(256), weights.flatten().split(256)
+    network.fit_statistics(zip(*chunks, strict=True))
+    mean, spread = (network.standardise.get_buffer(name).cpu() for name in ("mean", "spread"))
+    for features in (source_features, target_features):
+        features.sub_(mean).div_(spread)
+    return _Domain(source, source_features), _Domain(target, target_features)
 
 
-def _folds(source: ImageSet, count: int, seed: int) -> list[Tensor]:
+def _folds(source: LabelledImageSet, count: int, seed: int) -> list[Tensor]:
     """The rows of each fold. Classes are spread evenly, and a patient or lesion stays together."""
-    assert source.labels is not None
     strata = source.domain * (source.labels.max() + 1) + source.labels
     numbers = shuffled_ranks(source.groups, strata, seed)["place"].to_numpy() % count
     return [torch.from_numpy(np.flatnonzero(numbers == fold)) for fold in np.unique(numbers)]
 
 
-def _without_warnings(base: Predictor, data: DomainDataModule, target: _Domain) -> _Domain:
+def _without_warnings(base: Predictor, target: _Domain) -> _Domain:
     """A picture that cannot be judged must move neither the head nor the threshold."""
-    rows = np.flatnonzero(warnings_of(base, data, target.images) == 0)
+    rows = np.flatnonzero(warnings_of(base, target.images) == 0)
     return _Domain(target.images.take(rows), target.features[rows]) if len(rows) else target
 
 
@@ -168,7 +163,7 @@ def _calibration(held_out: Tensor, labels: Tensor) -> tuple[Floats, Floats]:
     return fit_calibration(held_out.flatten(0, 1).numpy(), labels.repeat(len(held_out)).numpy())
 
 
-def _compare(source: _Domain, target: _Domain, data: DomainDataModule) -> Comparison:
+def _compare(source: _Domain, target: _Domain, labels: Tensor, splits: Splits) -> Comparison:
     rows, others = (
         np.arange(0, n, 1 + n // _COMPARED) for n in map(len, (source.images, target.images))
     )
@@ -176,10 +171,10 @@ def _compare(source: _Domain, target: _Domain, data: DomainDataModule) -> Compar
     scores = domain_scores(*features, source.images.groups[rows], target.images.groups[others])
     return Comparison(
         features[0],
-        torch.tensor(source.images.labels)[rows],
+        labels[rows],
         features[1],
         domain_auroc(*scores),
-        camera_overlap(source.images, target.images, data.pixels),
+        camera_overlap(source.images, target.images, splits.pixels),
     )
 
 
@@ -190,21 +185,20 @@ def _finish(
     labels: Tensor,
     target: _Domain,
     comparison: Comparison,
-    data: DomainDataModule,
+    splits: Splits,
     settings: Settings,
 ) -> Candidate:
     """Give a copy of the model this head, its calibration and its threshold."""
     scale, offset = _calibration(held_out, labels)
     source_logits = held_out.numpy() @ scale + offset
     target_logits = head(target.features).numpy() @ scale + offset
-    assert data.splits.train.labels is not None
     mix = choose_mix(
         source_logits[0],
         labels.numpy(),
         target_logits,
-        np.bincount(data.splits.train.labels) / len(data.splits.train),
+        np.bincount(splits.train.labels) / len(splits.train),
         comparison.domain_auroc,
-        data.classes.positive_index,
+        splits.classes.positive_index,
         settings.prevalence,
     )
     prior = np.log(mix.used)
@@ -219,7 +213,7 @@ def _finish(
             settings.sensitivity,
             comparison.camera_overlap,
         )
-    predictor = copy.deepcopy(base, {id(base.prefix): base.prefix})
-    predictor.network.head.load_state_dict({"weight": head.weight.T, "bias": head.bias})
+    predictor = base.copy()
+    predictor.set_head(head.weight.T, head.bias)
     predictor.calibrate(scale, offset + prior, threshold, basis)
     return Candidate(predictor, torch.from_numpy(source_logits[0] + prior).float(), mix)

@@ -1,18 +1,16 @@
 """Methods x targets x folds x seeds, with every finished run kept."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import torch
 
-from dermadapt.data.datamodule import Needs
+from dermadapt.data.inputs import inputs_for
 from dermadapt.devices import Device, choose_device
 from dermadapt.errors import InputError, counted
 from dermadapt.files import StrPath, check_writable, locked
-from dermadapt.model.speed import keeping_memory
 from dermadapt.plain import plain_arguments
 from dermadapt.progress import log_info, task
 from dermadapt.workflows.benchmark.config import GridConfig
@@ -48,7 +46,7 @@ class Benchmark:
 
 @plain_arguments
 def benchmark(
-    config: StrPath | dict[str, Any] | None = None,
+    config: StrPath | Mapping[str, object] | None = None,
     out: StrPath = "benchmark",
     dry_run: bool = False,
     *,
@@ -62,6 +60,9 @@ def benchmark(
         dry_run: Write nothing to it. Only count the runs left and estimate their time.
         device: `cpu`, `cuda` for all GPUs, `cuda:1` or `mps`. `auto` follows the config's
             `trainer.accelerator`, or else takes the best device.
+
+    Returns:
+        The finished runs' results, and what is left.
     """
     folder = Path(out).expanduser().absolute()
     check_writable(folder)
@@ -73,7 +74,7 @@ def benchmark(
         return _rebuild(folder)
     check_replaceable(folder, [RESULTS, REPORT])
     make_importable(Path.cwd())
-    grid = parse_as(GridConfig, config if isinstance(config, dict) else read_yaml(config))
+    grid = parse_as(GridConfig, dict(config) if isinstance(config, Mapping) else read_yaml(config))
     grid = grid.on(device)
     here = choose_device("auto" if grid.is_remote and not dry_run else grid.device)
     bench = Workbench()
@@ -124,12 +125,9 @@ def _prepare(jobs: Sequence[Job], bench: Workbench, device: torch.device | None)
     inputs = {(job.variant.inputs, *job.results): job for job in jobs}
     for job in inputs.values():
         model, datas, _ = bench.assemble(job)
-        encoder = model.blueprint.encoder
+        spec = model.to(device or "cpu").input_spec
         for data in datas:
-            data.serve(Needs(frozen=model.blueprint.trainable_blocks is not None))
-            splits = data.splits
-            if device is not None and encoder is not None and encoder.prefix is not None:
-                data.extractor = encoder.prefix.to(device).extractor(model.blueprint.views)
-                with keeping_memory():
-                    data.inputs_for([splits.train, splits.validation, splits.predict])
-                encoder.prefix.cpu()
+            splits = data.splits_for(spec)
+            if device is not None:
+                inputs_for(spec, splits.train.keys + splits.validation.keys + splits.predict.keys)
+        model.cpu()

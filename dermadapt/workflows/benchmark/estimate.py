@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
@@ -36,7 +35,7 @@ class _Clock(Callback):
         self.times: list[float] = []
         self.seconds_for_run = 0.0
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
         assert isinstance(pl_module, DomainAdapter)
         if pl_module.device.type == "cuda":
             torch.cuda.synchronize()

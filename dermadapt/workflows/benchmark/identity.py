@@ -59,9 +59,9 @@ def source_files(variant: Variant, strategies: list[type]) -> dict[str, Path]:
 
 def variant_digest(variant: Variant, model: DomainAdapter, code: dict[str, Path]) -> str:
     """A digest of the settings, any local weights, and the variant's `source_files`."""
-    pretrained, weights = model.blueprint.pretrained, []
+    pretrained, weights = model.pretrained, []
     if not isinstance(pretrained, bool):
-        names = [one.name for one in model.blueprint.backbones if isinstance(one, Backbone)]
+        names = [one.name for one in model.backbones if isinstance(one, Backbone)]
         weights = [file_key(str(weights_file(name, pretrained))) for name in names]
     texts = {
         name: _text_digest(

@@ -4,22 +4,25 @@ import re
 import time
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from lightning import Callback, LightningModule, Trainer
+from numpy.typing import NDArray
 
-from dermadapt.data.datamodule import DomainDataModule, DomainLike, Needs, read_with_options
+from dermadapt.data.datamodule import DomainDataModule, DomainLike, read_with_options
+from dermadapt.data.inputs import Inputs, inputs_for
 from dermadapt.errors import InputError, short_list
-from dermadapt.evaluation import criteria
+from dermadapt.evaluation import Floats, criteria
 from dermadapt.files import write_json, write_text
 from dermadapt.model.adapter import DomainAdapter
 from dermadapt.model.encoder import Encoder
 from dermadapt.model.metrics import labelled_scores, validation_scores
-from dermadapt.model.outputs import outputs_of
+from dermadapt.model.scoring import outputs_of
+from dermadapt.process import keeping_memory
 from dermadapt.reading.domain import Domain
 from dermadapt.strategies import Outputs
 from dermadapt.workflows.benchmark.config import Variant
@@ -55,10 +58,18 @@ class Job:
 
 @dataclass
 class Workbench:
-    """What one process keeps between jobs: the domains it has read and its frozen backbone."""
+    """What one process keeps between jobs.
+
+    Attributes:
+        domains: Those it has read.
+        encoders: The latest frozen backbones.
+        inputs: The latest job's. While they are held, the next job finds its features in memory.
+        unchanged: The files that it has checked.
+    """
 
     domains: dict[str, dict[str, Domain]] = field(default_factory=dict)
     encoders: dict[str, Encoder] = field(default_factory=dict)
+    inputs: Inputs | None = None
     unchanged: set[tuple[str, str]] = field(default_factory=set)
 
     def check_unchanged(self, job: Job) -> None:
@@ -88,12 +99,18 @@ class Workbench:
         read = self.read((*job.sources, *job.targets), settings)
         sources: list[DomainLike] = [read[path] for path in job.sources]
         datas = [DomainDataModule(sources, read[path], **settings) for path in job.results]
-        plan, size = model.blueprint, datas[0].image_size
-        if plan.trainable_blocks is not None and plan.pretrained and not plan.own_modules():
-            key = repr((plan.backbones, plan.pretrained, plan.trainable_blocks, size))
-            self.encoders = {key: self.encoders.get(key) or plan.build_encoder(size)}
-            model.blueprint = replace(plan, encoder=self.encoders[key])
+        has_own_module = any(isinstance(one, torch.nn.Module) for one in model.backbones)
+        if model.trainable_blocks is not None and model.pretrained and not has_own_module:
+            model.build(datas[0], self._encoder(model, datas[0].image_size))
+            self.inputs = inputs_for(model.input_spec)
         return model, datas, trainer
+
+    def _encoder(self, model: DomainAdapter, image_size: int) -> Encoder:
+        arguments = model.backbones, model.pretrained, model.trainable_blocks, image_size
+        if (key := repr(arguments)) not in self.encoders:
+            self.encoders = {key: Encoder(*arguments)}
+            self.encoders[key].fingerprint()  # Its copies then only check that it still holds.
+        return self.encoders[key]
 
     def run(self, job: Job) -> None:
         """Train, and write a result for each target."""
@@ -120,7 +137,8 @@ def run_in_worker(jobs: Sequence[Job]) -> None:
     for job in jobs:
         try:
             if not all(file.exists() for file in job.results.values()):
-                _WORKBENCH.run(job)
+                with keeping_memory():
+                    _WORKBENCH.run(job)
         except Exception:
             log_failure(job, traceback.format_exc())
 
@@ -138,27 +156,25 @@ class _Watcher:
     def __init__(self, data: DomainDataModule) -> None:
         self.data = data
         self.criteria: list[dict[str, float]] = []
-        self.unlabelled: list[Any] = []
+        self.unlabelled: list[Floats] = []
         self.held_out: list[torch.Tensor] = []
 
     def observe(self, model: DomainAdapter, source: Outputs | None) -> None:
-        if self.data is not model.data:
-            model.predictor.serve(self.data, Needs())
-        splits = self.data.splits
+        splits = self.data.splits_for(model.input_spec)
         watched = splits.unlabelled.sample(10 * _COMPARED)
         # With one fold, the images that are watched are also those that are scored.
         rows = np.union1d(watched.index, splits.test.index)
-        loader = self.data.scoring_loader(splits.predict.take(rows))
-        outputs = outputs_of(model.predictor, loader, with_features=True)
+        images, batch_size = splits.predict.take(rows), 2 * self.data.batch_size
+        outputs = outputs_of(model.predictor, images, batch_size, with_features=True)
         places = rows.searchsorted(watched.index)
         target = Outputs(outputs.features[places], outputs.logits[places])
         self.criteria.append(_criteria(model, source, target))
         self.unlabelled.append(target.logits.cpu().numpy())
         self.held_out.append(outputs.logits[rows.searchsorted(splits.test.index)])
 
-    def outcome(self, model: DomainAdapter) -> dict[str, Any]:
-        splits, positive = self.data.splits, self.data.classes.positive
-        labels, epochs = np.asarray(splits.test.labels), []
+    def outcome(self, model: DomainAdapter) -> dict[str, object]:
+        splits = self.data.splits_for(model.input_spec)
+        labels, classes, epochs = splits.test.labels, splits.classes, []
         for epoch, agreed in enumerate(criteria.agreement(np.stack(self.unlabelled))):
             scores = labelled_scores(model.predictor, self.held_out[epoch], torch.tensor(labels))
             values = {**self.criteria[epoch], "agreement": float(agreed)}
@@ -168,9 +184,9 @@ class _Watcher:
         source, target = splits.summary[0]["classes"], splits.summary[-1]["classes"]
         counts = {
             "images": int((labels >= 0).sum()),
-            "positives": int((labels == self.data.classes.positive_index).sum()),
+            "positives": int((labels == classes.positive_index).sum()),
             "target_images": sum(target.values()),
-            "target_positives": target.get(positive, 0),
+            "target_positives": target.get(classes.positive or "", 0),
         }
         domains = {"source": source if len(self.data.sources) == 1 else {}, "target": target}
         return {"counts": counts, "classes": domains, "epochs": epochs}
@@ -187,7 +203,7 @@ def _criteria(model: DomainAdapter, source: Outputs | None, target: Outputs) -> 
     return values
 
 
-def _few(rows: torch.Tensor, count: int = _COMPARED) -> Any:
+def _few(rows: torch.Tensor, count: int = _COMPARED) -> NDArray[Any]:
     return rows[:: -(-len(rows) // count)].cpu().numpy()
 
 
@@ -197,7 +213,8 @@ class _Epochs(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert isinstance(pl_module, DomainAdapter)
-        held_out = pl_module.data.splits.validation
-        source = pl_module.outputs_for(held_out) if len(held_out) else None
+        data, source = pl_module.data, None
+        if len(held_out := data.splits.validation):
+            source = outputs_of(pl_module.predictor, held_out, 2 * data.batch_size, True)
         for watcher in self.watchers:
             watcher.observe(pl_module, source)
