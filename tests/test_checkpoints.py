@@ -8,13 +8,16 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from helpers import ROOT, TINY_FLAGS, fitted, table_of, tiny_data, tiny_model
+from helpers import ROOT, TINY_FLAGS, fitted, quiet_trainer, table_of, tiny_data, tiny_model
+from timm.models.deit import VisionTransformerDistilled
+from timm.models.resnet import BasicBlock, ResNet
 
-from dermadapt import DomainAdapter, InputError, benchmark
-from dermadapt.strategies import DANN
+from dermadapt import DomainAdapter, InputError, Neck, benchmark
+from dermadapt.strategies import ADDA, DANN
 from dermadapt.workflows.benchmark.results import Run, result_rows
 
 FIXTURES = ROOT / "tests/fixtures"
+PIXELS = (torch.arange(4 * 3 * 32 * 32).reshape(4, 3, 32, 32) // 7 % 251).to(torch.uint8)
 
 
 class MakesAFolder:
@@ -88,11 +91,35 @@ def test_a_checkpoint_for_other_classes_or_another_strategy(checkpoint, clinics,
 def test_a_checkpoint_of_format_1_still_predicts_the_same(offline):
     model = DomainAdapter.load_from_checkpoint(FIXTURES / "format1.ckpt")
     expected = pd.read_csv(FIXTURES / "format1_predictions.csv", dtype={"image": str})
-    pixels = (torch.arange(4 * 3 * 32 * 32).reshape(4, 3, 32, 32) // 7 % 251).to(torch.uint8)
     with torch.no_grad():
-        found = model.predictor.table(list("0123"), model(pixels), torch.zeros(4).long())
+        found = model.predictor.table(list("0123"), model(PIXELS), torch.zeros(4).long())
     pd.testing.assert_frame_equal(found[list(expected)], expected, check_dtype=False, atol=1e-4)
     assert 0 < model.predictor.threshold < 1
+
+
+def test_a_fit_of_format_1_predicts_the_same_and_resumes(clinics):
+    """It has ADDA's copy of two partly frozen backbones, and a DeiT without its second token."""
+
+    def backbones():
+        small = {"img_size": 32, "patch_size": 8, "embed_dim": 4, "depth": 2, "num_heads": 1}
+        narrow = {"channels": [4] * 4, "stem_type": "deep", "stem_width": 4}
+        deit = VisionTransformerDistilled(**small, num_classes=0)
+        return [deit, ResNet(BasicBlock, [1] * 4, 0, **narrow)]
+
+    def margins(model):
+        return model.eval()(PIXELS).diff().flatten().tolist()
+
+    def resumed(epochs):
+        settings = {"trainable_blocks": 1, "views": ["plain", "turned"], "neck": Neck(0, False)}
+        model = DomainAdapter(ADDA(hidden=4), backbones(), **settings)
+        quiet_trainer(max_epochs=epochs).fit(model, tiny_data(*clinics), ckpt_path=path)
+        return model
+
+    path = FIXTURES / "format1_fit.ckpt"
+    expected = pytest.approx([0.027058, 0.027983, 0.02782, 0.028246], abs=2e-6)
+    assert margins(DomainAdapter.load_from_checkpoint(path, backbone=backbones())) == expected
+    assert margins(resumed(epochs=1)) == expected
+    assert margins(model := resumed(epochs=2)) != expected and model.global_step == 8
 
 
 def test_classify_says_that_a_threshold_of_format_1_is_the_old_kind(adapted, clinics, command):

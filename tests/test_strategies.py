@@ -146,9 +146,13 @@ def test_the_progress_bar_shows_the_loss(clinics):
     assert model.trainer.progress_bar_metrics["loss"] > 0
 
 
-def test_two_processes_agree_with_each_other_and_with_one(clinics):
-    paths = os.pathsep.join(str(ROOT / folder) for folder in ("tests", "examples"))
+def test_two_processes_agree_with_each_other_and_with_one(clinics, empty_cache):
+    paths = os.pathsep.join(str(ROOT / folder) for folder in (".", "tests", "examples"))
     python(ROOT / "tests/ranks.py", *clinics, env={**os.environ, "PYTHONPATH": paths}, timeout=400)
+    for kind in ("pixels", "features"):
+        made = [Path(f"{kind}-{rank}.txt").read_text().split() for rank in (0, 1)]
+        assert len(made[0] + made[1]) == len({*made[0], *made[1]}) == 122
+    assert "sync_batchnorm needs CUDA" in Path("refusal.txt").read_text()
     for name, kind in STRATEGIES.items():
         first, second = (torch.load(f"{name}-{rank}.pt") for rank in (0, 1))
         assert not differing(first["state"], second["state"]), name

@@ -25,7 +25,7 @@ from dermadapt.data.pixels import Picture
 from dermadapt.data.spec import InputSpec
 from dermadapt.data.splits import ImageSet, describe
 from dermadapt.data.views import check_views
-from dermadapt.errors import InputError, check_at_least
+from dermadapt.errors import DivergedError, InputError, check_at_least
 from dermadapt.files import StrPath
 from dermadapt.model import checkpoint as checkpoints
 from dermadapt.model import scoring, settings
@@ -329,7 +329,9 @@ class DomainAdapter(LightningModule):
 
     def _built_predictor(self) -> Predictor:
         if not self.is_built:
-            raise InputError("The model is untrained. Fit it first, or give a checkpoint.")
+            raise InputError(
+                "The model is untrained. Fit it, load a checkpoint, or call build(data)."
+            )
         return self.predictor
 
     # Starting and ending a run
@@ -442,9 +444,8 @@ class DomainAdapter(LightningModule):
     # Checkpoints
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        for callback in getattr(self.trainer, "callbacks", []):
-            if isinstance(callback, LossWatch):
-                callback.check(self.trainer)
+        if watch := LossWatch.of(self.trainer):
+            watch.check(self.trainer)
         checkpoint[checkpoints.KEY] = checkpoints.header(self._built_predictor())
         checkpoint[settings.SETTINGS_KEY] = self._settings
         # They are for loggers. `LightningCLI` would take them for the constructor's arguments.
@@ -572,7 +573,12 @@ class DomainAdapter(LightningModule):
         self._collect(batch, dataloader_idx)
 
     def on_validation_epoch_end(self) -> None:
-        found = self._gathered()
+        try:
+            found = self._gathered()
+        except DivergedError:
+            if LossWatch.of(self.trainer):
+                raise
+            return  # The learning rate finder, which is meant to diverge, has set callbacks aside.
         source = next((outputs for outputs in found if outputs.labels is not None), None)
         target = next((outputs for outputs in found if outputs.labels is None), None)
         self._log_scores("val", validation_scores(self.predictor, source, target))

@@ -52,6 +52,11 @@ class LossWatch(Callback):
         self._unread: list[tuple[int, dict[str, Tensor]]] = []
         self._steps = self._streak = 0
 
+    @classmethod
+    def of(cls, trainer: Trainer) -> "LossWatch | None":
+        """The one among a Trainer's callbacks."""
+        return next((c for c in getattr(trainer, "callbacks", []) if isinstance(c, cls)), None)
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._unread, self._steps, self._streak = [], 0, 0
 
