@@ -47,7 +47,7 @@ def clinics(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def adapted(clinics, tmp_path_factory, private_cache):
-    return adapt(*clinics, tmp_path_factory.mktemp("adapted"), **TINY_ADAPT)
+    return adapt(*clinics, tmp_path_factory.mktemp("adapted"), device="cpu", **TINY_ADAPT)
 
 
 @pytest.fixture
