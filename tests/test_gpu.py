@@ -102,7 +102,6 @@ def test_classify(device, clinics, adapted, empty_cache, devices_used):
 def test_shift(device, clinics, monkeypatch, devices_used):
     def measured(device, cache):
         monkeypatch.setenv("DERMADAPT_CACHE", cache)
-        torch.manual_seed(0)
         tiny = {"backbone": "test_resnet", "pretrained": False, "image_size": 32}
         return shift(*clinics, device=device, **tiny)
 

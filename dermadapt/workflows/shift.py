@@ -7,6 +7,7 @@ from typing import Unpack
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import NDArray
 from sklearn.preprocessing import normalize
 
@@ -101,7 +102,9 @@ def shift(
         splits = data.splits_for(spec)
         log_info(*describe(splits.summary[-1:] if each else splits.summary))
         each.append(splits)
-    encoder = Encoder(backbone, pretrained, 0, data.image_size).to(device)
+    with torch.random.fork_rng(devices=[]):  # Without `pretrained`, the seed gives the weights.
+        torch.default_generator.manual_seed(data.seed)
+        encoder = Encoder(backbone, pretrained, 0, data.image_size).to(device)
     spec = replace(spec, image_size=data.image_size, prefix=encoder.frozen_prefix())
     first, rows, colours = each[0], [], {}
     sampled = partial(_by_class, spec=spec, classes=first.classes, limit=max_images, seed=data.seed)
