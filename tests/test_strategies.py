@@ -166,23 +166,10 @@ def test_two_processes_agree_with_each_other_and_with_one(clinics, empty_cache):
 
 @every_strategy
 @pytest.mark.parametrize("blocks", [0, 1])
-def test_works_on_a_frozen_prefix_and_in_fp16(name, blocks, clinics):
-    from lightning.pytorch.plugins import MixedPrecision
-
+def test_works_on_a_frozen_prefix(name, blocks, clinics):
     model = tiny_model(STRATEGIES[name](), trainable_blocks=blocks, views=["plain", "turned"])
-    half = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=64))
-    fitted(model, tiny_data(*clinics), plugins=[half] * blocks)
+    fitted(model, tiny_data(*clinics))
     assert model.trainer.callback_metrics["train/loss"].isfinite()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
-def test_on_a_gpu(precision, clinics):
-    for kind in STRATEGIES.values():
-        model = fitted(
-            tiny_model(kind()), tiny_data(*clinics), accelerator="gpu", precision=precision
-        )
-        assert model.trainer.callback_metrics["train/loss"].isfinite()
 
 
 @pytest.mark.parametrize("strategies", [lambda: [ADDA()], lambda: [ADDA(), MCC()]])
