@@ -42,7 +42,7 @@ def domain_digest(domain: Domain) -> str:
     return digest(keys, list(map(os.path.basename, paths)), facts)
 
 
-def stamp(path: StrPath) -> tuple[str, str] | None:
+def path_and_digest(path: StrPath) -> tuple[str, str] | None:
     """A file's path with a digest of its bytes. A folder has none."""
     file = Path(path).expanduser()
     return (str(file), file_key(str(file))) if file.is_file() else None

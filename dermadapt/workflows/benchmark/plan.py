@@ -15,8 +15,8 @@ from dermadapt.workflows.benchmark.config import GridConfig
 from dermadapt.workflows.benchmark.identity import (
     digest,
     domain_digest,
+    path_and_digest,
     source_files,
-    stamp,
     variant_digest,
 )
 from dermadapt.workflows.benchmark.results import Run
@@ -34,7 +34,11 @@ class Plan:
 def make_plan(config: GridConfig, folder: Path, bench: Workbench, device: torch.device) -> Plan:
     """Read the domains and methods, and compare the grid with the results saved in `folder`."""
     sources = (config.source,) if isinstance(config.source, str) else tuple(config.source)
-    targets, digest_of, stamp_of = config.named_targets(), cache(domain_digest), cache(stamp)
+    targets, digest_of, file_digest_of = (
+        config.named_targets(),
+        cache(domain_digest),
+        cache(path_and_digest),
+    )
     paths = tuple(dict.fromkeys(targets.values()))
     runs: list[Run] = []
     jobs: dict[str, Job] = {}
@@ -50,7 +54,7 @@ def make_plan(config: GridConfig, folder: Path, bench: Workbench, device: torch.
             if not data.classes.labels_of(data.target).isin(data.classes.names).any():
                 raise InputError(f"The target {name} has no labels to score. Leave it out.")
         code = source_files(variant, [type(strategy) for strategy in strategies])
-        stamps = set(filter(None, map(stamp_of, (*code.values(), *sources))))
+        files = set(filter(None, map(file_digest_of, (*code.values(), *sources))))
         common = digest(
             variant_digest(variant, model, code),
             _trains_in_bfloat16(model, trainer, device) and not config.is_remote,
@@ -73,7 +77,7 @@ def make_plan(config: GridConfig, folder: Path, bench: Workbench, device: torch.
                 )
                 job = jobs.setdefault(training, new)
                 job.results[path] = file
-                job.files.update(stamps, filter(None, [stamp_of(path)]))
+                job.files.update(files, filter(None, [file_digest_of(path)]))
     # Seed by seed, so that a benchmark stopped early already compares every method.
     ordered = sorted(jobs.values(), key=lambda job: (job.variant.backbone, job.seed, job.fold))
     return Plan(runs, ordered)

@@ -26,7 +26,7 @@ from dermadapt.process import keeping_memory
 from dermadapt.reading.domain import Domain
 from dermadapt.strategies import Outputs
 from dermadapt.workflows.benchmark.config import Variant
-from dermadapt.workflows.benchmark.identity import stamp
+from dermadapt.workflows.benchmark.identity import path_and_digest
 from dermadapt.workflows.training import train
 
 FORMAT = 1
@@ -42,7 +42,7 @@ class Job:
     Attributes:
         targets: All of the grid's, which are read together.
         results: For each target to score, the file for its outcome.
-        files: The `stamp` of each table and code file that the job was planned with.
+        files: The `path_and_digest` of each table and code file that the job was planned with.
     """
 
     variant: Variant
@@ -77,7 +77,9 @@ class Workbench:
 
         A job can wait in a cluster's queue for days. Once read, a file may change freely.
         """
-        if edited := [old[0] for old in job.files - self.unchanged if stamp(old[0]) != old]:
+        if edited := [
+            old[0] for old in job.files - self.unchanged if path_and_digest(old[0]) != old
+        ]:
             raise InputError(
                 f"{short_list(edited)} changed after the benchmark began. Run it again."
             )
