@@ -42,9 +42,9 @@ def test_the_sensitivity_survives_a_camera_that_lowers_every_score(shift, preval
     rng = np.random.default_rng(0)
     source, labels = simulated_clinic(rng, 2000, 0.3, 2)
     target, truth = simulated_clinic(rng, 20000, prevalence, 1.2, shift)
-    threshold, _ = choose_threshold(source[None], labels, target, len(target), [0], 0.95, 0.1)
+    threshold, _ = choose_threshold(source, labels, target, len(target), [0], 0.95, 0.1)
     flagged = expit(target[:, 0]) >= threshold
-    assert flagged[truth == 0].mean() >= 0.94 and flagged[truth == 1].mean() < 0.8
+    assert flagged[truth == 0].mean() >= 0.94 and flagged[truth == 1].mean() < 0.85
 
 
 def test_specificity_is_given_back_only_on_evidence():
@@ -56,12 +56,12 @@ def test_specificity_is_given_back_only_on_evidence():
 
     def cut(lesions, overlap, shift=0):
         value, basis = choose_threshold(
-            source[None], labels, target + np.array([shift, 0]), lesions, [0], 0.95, overlap
+            source, labels, target + np.array([shift, 0]), lesions, [0], 0.95, overlap
         )
         return logit(value), basis
 
     cuts = [cut(5, None), cut(500, 0.1), cut(500, 0.5), cut(500, 0.1, shift=9)]
-    assert [basis for _, basis in cuts] == ["target", "target", "halfway", "source"]
+    assert [basis for _, basis in cuts] == ["target", "target", "between", "source"]
     assert (np.diff([value for value, _ in cuts]) > 0.1).all()
     assert (source[labels == 0, 0] >= cuts[-1][0]).mean() == pytest.approx(0.95, abs=0.005)
 
@@ -96,9 +96,9 @@ def test_heads_are_ridge_regressions_that_never_see_their_fold(seed):
     np.testing.assert_allclose(heads.solve()(rows), np.mean(expected, 0), atol=1e-5)
 
     folds = torch.arange(30).split(10)
-    before = heads.held_out_logits(folds, lambda _: None)
+    before = heads.held_out_logits(folds)
     heads = RidgeHeads(features, weights, labels.index_fill(0, folds[0], 1), [4, 3], [50, 200])
-    moved = heads.held_out_logits(folds, lambda _: None) - before
+    moved = heads.held_out_logits(folds) - before
     # Other labels in a fold move its own logits only through the common intercept.
     assert moved[:, folds[0]].std((0, 1)).max() < 0.3 * moved[:, folds[1]].std((0, 1)).max()
 

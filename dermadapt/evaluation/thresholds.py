@@ -11,7 +11,7 @@ from dermadapt.evaluation import Floats
 # What is assumed of a clinic without labels. Both are on the cautious side: the more cases, and
 # the weaker the scores, the more cases lie among the lowest scores.
 _PREVALENCE = 0.3
-_STRENGTH = 0.9
+_STRENGTH = 0.8
 # A hair lower, so that rounding cannot drop the image that set the cut.
 _HAIR = 1e-4
 

@@ -20,7 +20,7 @@ from dermadapt.errors import InputError, counted, short_list
 from dermadapt.files import ResultFolder, StrPath, write_json, write_table, write_text
 from dermadapt.model.checkpoint import save_predictor
 from dermadapt.model.encoder import Encoder
-from dermadapt.model.metrics import assess, labelled_scores
+from dermadapt.model.metrics import assess
 from dermadapt.model.scoring import outputs_of, warnings_of
 from dermadapt.plain import plain_arguments
 from dermadapt.progress import log_info
@@ -181,10 +181,6 @@ def _assess(
         "reason": wording.choice_reason(trained.check),
         "neighbour_weight": trained.check.weight,
         "expected_change": trained.check.expected_change,
-        "candidates_source_auroc": {
-            name: labelled_scores(one.predictor, one.held_out, torch.tensor(source.labels))["auroc"]
-            for name, one in candidates.items()
-        },
         "domain_auroc": comparison.domain_auroc,
         "camera_overlap": comparison.camera_overlap,
         "sensitivity_asked": settings.sensitivity,

@@ -14,8 +14,8 @@ from dermadapt.evaluation.thresholds import threshold_for, unlabelled_threshold
 # Past this AUROC of a domain classifier, the target is too unlike the source for an estimate.
 _ALIKE = 0.7
 _LEAST_SHARE = 0.01
-# From this `camera_overlap` up, the target's cameras are taken to be the source's.
-_SAME_CAMERAS = 1 / 3
+# Between these values of `camera_overlap`, the target's cameras come to count as the source's.
+_OTHER_CAMERAS, _SAME_CAMERAS = 0.15, 0.3
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def choose_threshold(
     """A threshold that should flag `sensitivity` of each detected class at the target.
 
     Args:
-        held_out: The source's calibrated logits, shape (views, images, classes).
+        held_out: The source's calibrated logits.
         labels: Its class numbers.
         target: The target's calibrated logits, without the images that have a warning.
         target_lesions: How many lesions those show.
@@ -86,20 +86,18 @@ def choose_threshold(
     Returns:
         The threshold on the detected classes' summed probability, and its basis: `source` if the
         held-out source set it, `target` if the target's own scores asked for a lower one, and
-        `halfway` if it lies between the two because their cameras are alike.
+        `between` if it lies between the two because their cameras are alike.
     """
-    views = [log_odds(view, detected) for view in held_out]
-    source_cut = min(
-        threshold_for(odds[labels == column], sensitivity) for odds in views for column in detected
-    )
+    odds = log_odds(held_out, detected)
+    source_cut = min(threshold_for(odds[labels == column], sensitivity) for column in detected)
     kinds = softmax(target[:, detected], axis=1)
     target_cut = unlabelled_threshold(log_odds(target, detected), kinds, sensitivity)
     # A cut from few lesions is uncertain, and later images must be safe too: lower it by about
     # its standard error.
-    target_cut -= float(views[0].std()) / target_lesions**0.5
+    target_cut -= float(odds.std()) / target_lesions**0.5
     if source_cut <= target_cut:
         return float(expit(source_cut)), "source"
-    # Only halfway, since the same cameras may see other patients, whose melanomas look milder.
-    if camera_overlap is not None and camera_overlap >= _SAME_CAMERAS:
-        return float(expit((source_cut + target_cut) / 2)), "halfway"
-    return float(expit(target_cut)), "target"
+    # At most halfway, since the same cameras may see other patients, whose melanomas look milder.
+    trust = np.interp(camera_overlap or 0, [_OTHER_CAMERAS, _SAME_CAMERAS], [0, 0.5])
+    cut = target_cut + trust * (source_cut - target_cut)
+    return float(expit(cut)), "between" if trust else "target"

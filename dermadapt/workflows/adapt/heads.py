@@ -1,13 +1,11 @@
 """Linear heads on frozen features, solved by least squares."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-
-from dermadapt.progress import Advance
 
 
 @dataclass(frozen=True)
@@ -19,6 +17,12 @@ class LinearHead:
 
     def __call__(self, features: Tensor) -> Tensor:
         return features @ self.weight + self.bias
+
+    def matched_to(self, other: "LinearHead", features: Tensor) -> "LinearHead":
+        """This head, rescaled to the other's mean and deviation of each logit on these features."""
+        own, wanted = self(features), other(features)
+        ratio = (wanted.std(0, correction=0) + 1e-6) / (own.std(0, correction=0) + 1e-6)
+        return LinearHead(self.weight * ratio, (self.bias - own.mean(0)) * ratio + wanted.mean(0))
 
 
 class RidgeHeads:
@@ -51,23 +55,19 @@ class RidgeHeads:
 
     def solve(self, penalties: Sequence[Tensor] = (), weight: float = 0.0) -> LinearHead:
         """The head, with `weight` times `w @ penalty @ w` added to each backbone's loss."""
-        return self._solve(self.grams, self.moments, penalties, weight)
+        if not weight:
+            return self._solve(self.grams, self.moments)
+        pairs = zip(self.grams, penalties, strict=True)
+        return self._solve((gram.add(extra, alpha=weight) for gram, extra in pairs), self.moments)
 
-    def held_out_logits(
-        self,
-        folds: Sequence[Tensor],
-        advance: Advance,
-        penalties: Sequence[Tensor] = (),
-        weight: float = 0.0,
-    ) -> Tensor:
+    def held_out_logits(self, folds: Iterable[Tensor]) -> Tensor:
         """Logits from heads solved without the image's fold, shape (views, images, classes)."""
         logits = torch.empty(*self.weights.shape, len(self.bias))
         for rows in folds:
             grams, moments = self._normal_equations(rows)
             grams = [own.neg_().add_(whole) for whole, own in zip(self.grams, grams, strict=True)]
             moments = [whole - own for whole, own in zip(self.moments, moments, strict=True)]
-            logits[:, rows] = self._solve(grams, moments, penalties, weight)(self.features[:, rows])
-            advance(1)
+            logits[:, rows] = self._solve(grams, moments)(self.features[:, rows])
         return logits
 
     def _normal_equations(self, rows: Tensor) -> tuple[list[Tensor], list[Tensor]]:
@@ -80,15 +80,9 @@ class RidgeHeads:
             moments.append(weighted.T @ targets)
         return grams, moments
 
-    def _solve(
-        self,
-        grams: Sequence[Tensor],
-        moments: Sequence[Tensor],
-        penalties: Sequence[Tensor],
-        weight: float,
-    ) -> LinearHead:
-        solutions = []
-        for number, (gram, moment) in enumerate(zip(grams, moments, strict=True)):
-            system = gram.add(penalties[number], alpha=weight) if weight else gram
-            solutions.append(torch.cholesky_solve(moment, torch.linalg.cholesky(system)))
+    def _solve(self, grams: Iterable[Tensor], moments: Sequence[Tensor]) -> LinearHead:
+        solutions = [
+            torch.cholesky_solve(moment, torch.linalg.cholesky(gram))
+            for gram, moment in zip(grams, moments, strict=True)
+        ]
         return LinearHead(torch.cat(solutions) / len(solutions), self.bias)

@@ -1,6 +1,7 @@
 """Makes `adapt`'s two models, not adapted and adapted. No target label comes near."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from dermadapt.model.encoder import Encoder
 from dermadapt.model.precision import full_precision
 from dermadapt.model.predictor import Predictor
 from dermadapt.model.scoring import warnings_of
-from dermadapt.progress import task
+from dermadapt.progress import track
 from dermadapt.strategies import Neck
 from dermadapt.workflows.adapt.decision import ClassMix, choose_mix, choose_threshold
 from dermadapt.workflows.adapt.heads import LinearHead, RidgeHeads
@@ -37,7 +38,7 @@ _COMPARED, _PICTURES = 600, 200
 
 @dataclass(frozen=True)
 class Candidate:
-    """A finished model, its calibrated logits for the held-out source, and the mix it assumes."""
+    """A finished model, the unadapted held-out logits of the source, and the mix it assumes."""
 
     predictor: Predictor
     held_out: Tensor
@@ -106,26 +107,29 @@ def train(
     base.set_screen(fit_screen(source.features, folds[0], target.features, pictures))
     target = _without_warnings(base, target)
 
-    with task("Training", 2 * len(folds) + 2) as advance:
-        shrinkages = [recipe.shrinkage_of(backbone) for backbone in recipe.backbones]
-        ridge = RidgeHeads(source.features, weights, labels, encoder.widths, shrinkages)
-        plain, held_out = ridge.solve(), ridge.held_out_logits(folds, advance)
-        scale, offset = _calibration(held_out, labels)
-        penalties = neighbour_penalties(target.features, encoder.widths)
-        check = strongest_safe_weight(
-            lambda weight: ridge.solve(penalties, weight)(target.features).numpy() @ scale + offset,
-            target.images.lesions,
-            base.detected_columns or range(len(offset)),
-            recipe,
+    shrinkages = [recipe.shrinkage_of(backbone) for backbone in recipe.backbones]
+    ridge = RidgeHeads(source.features, weights, labels, encoder.widths, shrinkages)
+    held_out = ridge.held_out_logits(track(folds, "Training", len(folds)))
+    scale, offset = _calibration(held_out, labels)
+    plain, penalties = ridge.solve(), neighbour_penalties(target.features, encoder.widths)
+
+    @cache
+    def adapted(weight: float) -> LinearHead:
+        # Smoothing also narrows the scores. Undoing that lets both heads share one calibration.
+        return (
+            ridge.solve(penalties, weight).matched_to(plain, target.features) if weight else plain
         )
-        advance(2)
-        adapted = ridge.solve(penalties, check.weight)
-        adapted_held_out = ridge.held_out_logits(folds, advance, penalties, check.weight)
+
+    check = strongest_safe_weight(
+        lambda weight: adapted(weight)(target.features).numpy() @ scale + offset,
+        target.images.lesions,
+        base.detected_columns or range(len(offset)),
+        recipe,
+    )
     comparison = _compare(source, target, labels, splits)
-    heads = {NOT_ADAPTED: (plain, held_out), ADAPTED: (adapted, adapted_held_out)}
     candidates = {
-        name: _finish(base, head, logits, labels, target, comparison, splits, settings)
-        for name, (head, logits) in heads.items()
+        name: _finish(base, head, held_out, labels, target, comparison, splits, settings)
+        for name, head in {NOT_ADAPTED: plain, ADAPTED: adapted(check.weight)}.items()
     }
     return Trained(candidates, check, comparison)
 
@@ -190,10 +194,10 @@ def _finish(
 ) -> Candidate:
     """Give a copy of the model this head, its calibration and its threshold."""
     scale, offset = _calibration(held_out, labels)
-    source_logits = held_out.numpy() @ scale + offset
+    source_logits = held_out[0].numpy() @ scale + offset
     target_logits = head(target.features).numpy() @ scale + offset
     mix = choose_mix(
-        source_logits[0],
+        source_logits,
         labels.numpy(),
         target_logits,
         np.bincount(splits.train.labels) / len(splits.train),
@@ -216,4 +220,4 @@ def _finish(
     predictor = base.copy()
     predictor.set_head(head.weight.T, head.bias)
     predictor.calibrate(scale, offset + prior, threshold, basis)
-    return Candidate(predictor, torch.from_numpy(source_logits[0] + prior).float(), mix)
+    return Candidate(predictor, torch.from_numpy(source_logits + prior).float(), mix)

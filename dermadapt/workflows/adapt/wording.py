@@ -8,14 +8,14 @@ from dermadapt.workflows.adapt.neighbours import TOLERATED_LOSS, HarmCheck
 _BARELY_BETTER, _NEARLY_ALL, _MANY_WARNINGS = 0.65, 0.9, 0.05
 _NOT_LABELS = "No label from this clinic has checked it."
 _THRESHOLDS = {
-    "source": "The threshold rests on held-out source images, of which it flags at least {aim}, "
-    "also through simulated cameras. This clinic's own scores ask for no lower one. " + _NOT_LABELS,
+    "source": "The threshold rests on held-out source images, where it flags at least {aim}. "
+    "This clinic's own scores ask for no lower one. " + _NOT_LABELS,
     "target": "The threshold is cautious, since nothing shows that this clinic is like the source. "
     "It rests on how this clinic's scores spread, and clears only so many of the lowest that {aim} "
     "should still be flagged. " + _NOT_LABELS,
-    "halfway": "This clinic's cameras look like the source's, but its patients may differ. So the "
-    "threshold lies halfway between the one that flags {aim} in held-out source images, and a "
-    "cautious one that rests on how this clinic's scores spread. " + _NOT_LABELS,
+    "between": "This clinic's cameras resemble the source's, but its patients may differ. So the "
+    "threshold lies between the one that flags {aim} in held-out source images, and a cautious "
+    "one that rests on how this clinic's scores spread. " + _NOT_LABELS,
 }
 
 
