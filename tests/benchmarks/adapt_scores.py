@@ -80,11 +80,10 @@ def scores():
             yield from (run(source, target, seed) for target in targets)
 
 
-def other_sources():
-    """Each source's own clinic is left out of its targets."""
-    for source, own in [("M", "MSK"), ("MILK", "MILK10k")]:
-        others = [name for name in ["HLH", "BLP", "M", "MILK"] if name not in CLINICS[own]]
-        yield from (run(source, target) for target in others)
+def other_source():
+    """A source from another clinic, whose pictures are soft."""
+    for target in ["HLH", "BLP", "MILK", "MILKC"]:
+        yield run("M", target)
 
 
 def zoomed_out(image):
@@ -163,7 +162,7 @@ def print_tables():
         print(f"From {source}. Worst change of a run: {rows.change.min():+.4f}.")
         print_table(pd.concat([means, pd.DataFrame(totals).T]))
         print_table(rows.groupby("target", sort=False).sensitivity.agg(["min", "max"]))
-    print_table(pd.read_csv(RESULTS / "other_sources.csv").set_index("source"))
+    print_table(pd.read_csv(RESULTS / "other_source.csv").set_index("source"))
     pictures = pd.read_csv(RESULTS / "robustness.csv").groupby("pictures", sort=False)
     print_table(pictures.sum(numeric_only=True))
 
@@ -172,7 +171,7 @@ if __name__ == "__main__":
     logging.disable(logging.INFO)
     RESULTS.mkdir(exist_ok=True)
     for section in sys.argv[1:]:
-        measure = {f.__name__: f for f in (scores, other_sources, robustness)}[section]
+        measure = {f.__name__: f for f in (scores, other_source, robustness)}[section]
         pd.DataFrame(measure()).round(4).to_csv(RESULTS / f"{section}.csv", index=False)
     if len(sys.argv) == 1:
         print_tables()
