@@ -213,7 +213,7 @@ def test_classes_and_positive_act_on_a_stored_model_or_are_refused(adapted, clin
 
 def test_a_model_whose_classes_are_kinds_still_scores(adapted, clinics):
     stored = torch.load(adapted.folder / "model.ckpt")
-    stored[KEY] |= {"classes": ["mm", "compound naevus"], "positive": "mm", "detected": ["mm"]}
+    stored[KEY] |= {"classes": ["mm", "compound naevus"], "positive": "mm", "detected": {"mm": 1.0}}
     torch.save(stored, "old.ckpt")
     target = table_of(clinics[1]).replace({"melanoma": "MM", "nevus": "Compound naevus"})
     scores = classify("old.ckpt", target).scores

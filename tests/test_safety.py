@@ -131,7 +131,10 @@ def test_every_cancer_is_flagged_and_scored_so(clinics, command):
     result = adapt(source, target, "out", **TINY_ADAPT)
     table, metrics = result.predictions, result.metrics
     is_called = table.prediction.isin(["bcc", "melanoma"])
-    assert list(is_called) == list(table.p_bcc + table.p_melanoma >= metrics["threshold"])
+    cancer = sum(weight * table[f"p_{name}"] for name, weight in metrics["detected"].items())
+    risk = cancer / (cancer + table.p_bkl + table.p_nevus)
+    assert list(is_called) == list(risk >= metrics["threshold"])
+    assert min(metrics["detected"].values()) < max(metrics["detected"].values()) == 1
     assert list(table.flagged) == list(is_called | (table.warning != ""))
     for name in ("bcc", "melanoma"):
         assert metrics["source"][f"sensitivity_{name}"] >= 0.95
@@ -143,6 +146,7 @@ def test_every_cancer_is_flagged_and_scored_so(clinics, command):
     assert "of bcc</small>" in Path("out/report.html").read_text()
     target.to_csv("target.csv", index=False)
     assert "bcc flagged" in command("classify", "out/model.ckpt", "target.csv", "--out=p.csv")[1]
+    assert list(pd.read_csv("p.csv").prediction) == list(table.prediction)
 
 
 @pytest.mark.parametrize(

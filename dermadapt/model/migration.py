@@ -22,7 +22,7 @@ def upgrade_header(header: dict[str, Any], weights: Collection[str]) -> dict[str
     is_distilled = any(key.endswith(".dist_token") for key in weights)
     return {
         **header,
-        "detected": [] if positive is None else [positive],
+        "detected": {} if positive is None else {positive: 1.0},
         "threshold_basis": None if header.get("threshold") is None else SOURCE_ONLY,
         "screen_components": None,
         "class_token_only": is_distilled and bool(header.get("trainable_blocks")),

@@ -59,8 +59,9 @@ class Predictor(nn.Module):
     Attributes:
         network: The encoder, the neck and the head.
         detected: The classes that the threshold is about: the positive one, and any cancers.
-        threshold: An image is called one of the `detected` classes if their probabilities sum to
-            at least this, and one of the others if not. If `None`, the most probable class wins.
+            Each has a weight, by which its probability is multiplied before the comparison.
+        threshold: An image is called one of the `detected` classes if together they are at least
+            this probable, and one of the others if not. If `None`, the most probable class wins.
         threshold_basis: What the threshold rests on, as `metrics.json` names it.
         screen: Recognises images unlike those of training, in a model from `adapt`.
     """
@@ -80,7 +81,7 @@ class Predictor(nn.Module):
         count = len(classes.names)
         self.network = Network(encoder, neck, count)
         self.classes, self.neck, self.views = classes, neck, check_views(views)
-        self.trained_on, self.detected = trained_on, classes_to_detect(classes)
+        self.trained_on, self.detected = trained_on, dict.fromkeys(classes_to_detect(classes), 1.0)
         self.threshold: float | None = None
         self.threshold_basis: str | None = None
         self.screen: Screen | None = None
@@ -137,7 +138,7 @@ class Predictor(nn.Module):
             "views": list(self.views),
             "classes": list(self.classes.names),
             "positive": self.classes.positive,
-            "detected": list(self.detected),
+            "detected": dict(self.detected),
             "threshold": self.threshold,
             "threshold_basis": self.threshold_basis,
             "screen_components": self.screen and self.screen.directions.shape[1],
@@ -164,6 +165,7 @@ class Predictor(nn.Module):
         offset: ArrayLike,
         threshold: float | None = None,
         basis: str | None = None,
+        weights: Sequence[float] | None = None,
     ) -> None:
         """Give `logits @ scale + offset` from now on.
 
@@ -172,10 +174,13 @@ class Predictor(nn.Module):
             offset: Shape (classes,).
             threshold: The new `threshold`.
             basis: The new `threshold_basis`.
+            weights: The new weights of the `detected` classes. By default each is 1.
         """
         self.scale.copy_(torch.as_tensor(scale, dtype=self.scale.dtype))
         self.offset.copy_(torch.as_tensor(offset, dtype=self.offset.dtype))
         self.threshold, self.threshold_basis = threshold, basis
+        weights = [1.0] * len(self.detected) if weights is None else weights
+        self.detected = dict(zip(self.detected, weights, strict=True))
 
     def start_training(self, trained_on: frozenset[str]) -> None:
         """Drop the calibration, which training would make wrong, and note the training images."""
@@ -186,7 +191,7 @@ class Predictor(nn.Module):
         """Take what goes with another predictor's weights from its `describe`, before them."""
         self.trained_on |= frozenset(description["trained_on"])
         if description["classes"] == list(self.classes.names):
-            self.detected = tuple(description["detected"])
+            self.detected = dict(description["detected"])
             self.threshold = description["threshold"]
             self.threshold_basis = description["threshold_basis"]
         components = description["screen_components"]
@@ -238,13 +243,18 @@ class Predictor(nn.Module):
                 f"Resize each whole picture to {self.side} pixels a side, or use classify."
             )
 
+    def risk(self, logits: Tensor) -> Tensor:
+        """What the threshold is compared with: the weighted probability of the detected classes."""
+        weights = logits.new_tensor([self.detected.get(name, 1.0) for name in self.classes.names])
+        return (logits + weights.log()).softmax(1)[:, self.detected_columns].sum(1)
+
     def decide(self, logits: Tensor, warning: Tensor | None = None) -> Predictions:
         """The decisions for calibrated logits and, if the images were screened, their warnings."""
         names, probabilities = self.classes.names, logits.softmax(1)
         detected = torch.tensor([name in self.detected for name in names], device=logits.device)
         candidates = logits
         if self.threshold is not None:
-            reaches = (probabilities * detected).sum(1, keepdim=True) >= self.threshold
+            reaches = self.risk(logits)[:, None] >= self.threshold
             candidates = logits.masked_fill(reaches ^ detected, -torch.inf)
         prediction = candidates.argmax(1)
         warning = torch.zeros_like(prediction) if warning is None else warning

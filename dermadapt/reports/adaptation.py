@@ -25,7 +25,8 @@ class Evidence:
     Attributes:
         metrics: The contents of `metrics.json`.
         predictions: The table in `predictions.csv`.
-        labels: Its rows' class numbers, negative where there is none to score.
+        risk: What the threshold is compared with, for each of its rows.
+        labels: Their class numbers, negative where there is none to score.
         logits: Each candidate's calibrated logits for them.
         features: Features of some source images, and of some target images.
         source_labels: The class numbers of those source images.
@@ -34,6 +35,7 @@ class Evidence:
 
     metrics: dict[str, Any]
     predictions: pd.DataFrame
+    risk: Floats
     labels: Integers
     logits: dict[str, Floats]
     features: list[Floats]
@@ -104,8 +106,7 @@ def _spread(evidence: Evidence) -> Figure | None:
         return None
     figure = Figure((4.8, 3.4))
     axes = figure.subplots()
-    probabilities = softmax(evidence.chosen_logits, axis=1)[:, evidence.detected].sum(1)
-    axes.hist(probabilities, np.linspace(0, 1, 41).tolist(), color=BLUE)
+    axes.hist(evidence.risk, np.linspace(0, 1, 41).tolist(), color=BLUE)
     axes.axvline(evidence.metrics["threshold"], color=ORANGE, label="flagged from here up")
     axes.set(xlabel=f"probability of {evidence.subject}", ylabel="images")
     axes.legend()
@@ -139,7 +140,7 @@ def _galleries(evidence: Evidence) -> dict[str, list[dict[str, Any]]]:
     )
     probabilities, is_warned = softmax(logits, axis=1), (table["warning"] != "").to_numpy()
     if evidence.detected:
-        odds = log_odds(logits, evidence.detected)
+        odds = logit(evidence.risk)
         nearness = np.abs(odds - logit(evidence.metrics["threshold"]))
         orders = {"most suspicious": (-odds).argsort(), "least certain": nearness.argsort()}
     else:

@@ -175,7 +175,7 @@ def _assess(
         "domains": splits.summary,
         "classes": list(splits.classes.names),
         "positive": splits.classes.positive,
-        "detected": list(predictor.detected),
+        "detected": predictor.detected,
         "backbones": [backbone.name for backbone in settings.recipe.backbones],
         "chosen": kept,
         "reason": wording.choice_reason(trained.check),
@@ -198,6 +198,7 @@ def _assess(
     return Evidence(
         {**metrics, "cautions": wording.cautions(metrics)},
         predictions,
+        predictor.risk(logits[kept]).numpy(),
         target.labels,
         {name: values.numpy() for name, values in logits.items()},
         [comparison.source_features, comparison.target_features],

@@ -13,7 +13,7 @@ from dermadapt.evaluation.thresholds import threshold_for, unlabelled_threshold
 
 # Past this AUROC of a domain classifier, the target is too unlike the source for an estimate.
 _ALIKE = 0.7
-_LEAST_SHARE = 0.01
+_LEAST_SHARE, _LEAST_WEIGHT = 0.01, 0.1
 # Between these values of `camera_overlap`, the target's cameras come to count as the source's.
 _OTHER_CAMERAS, _SAME_CAMERAS = 0.15, 0.3
 
@@ -63,6 +63,29 @@ def _likely_share(estimate: float, source: float, domain_auroc: float) -> tuple[
     return float(source), "source"
 
 
+def choose_weights(
+    held_out: Floats, labels: Integers, detected: Sequence[int], sensitivity: float
+) -> Floats:
+    """A weight for each class, under 1 for a cancer that is found with room to spare.
+
+    One threshold must serve the cancer that is hardest to find. At full weight, the others would
+    flag their benign look-alikes for no gain.
+    """
+    cuts, weights = (
+        _source_cuts(held_out, labels, detected, sensitivity),
+        np.ones(held_out.shape[1]),
+    )
+    weights[list(detected)] = np.exp(cuts.min() - cuts).clip(_LEAST_WEIGHT)
+    return weights
+
+
+def _source_cuts(
+    held_out: Floats, labels: Integers, detected: Sequence[int], sensitivity: float
+) -> Floats:
+    odds = log_odds(held_out, detected)
+    return np.array([threshold_for(odds[labels == column], sensitivity) for column in detected])
+
+
 def choose_threshold(
     held_out: Floats,
     labels: Integers,
@@ -88,13 +111,12 @@ def choose_threshold(
         held-out source set it, `target` if the target's own scores asked for a lower one, and
         `between` if it lies between the two because their cameras are alike.
     """
-    odds = log_odds(held_out, detected)
-    source_cut = min(threshold_for(odds[labels == column], sensitivity) for column in detected)
+    source_cut = _source_cuts(held_out, labels, detected, sensitivity).min()
     kinds = softmax(target[:, detected], axis=1)
     target_cut = unlabelled_threshold(log_odds(target, detected), kinds, sensitivity)
     # A cut from few lesions is uncertain, and later images must be safe too: lower it by about
     # its standard error.
-    target_cut -= float(odds.std()) / target_lesions**0.5
+    target_cut -= float(log_odds(held_out, detected).std()) / target_lesions**0.5
     if source_cut <= target_cut:
         return float(expit(source_cut)), "source"
     # At most halfway, since the same cameras may see other patients, whose melanomas look milder.

@@ -20,7 +20,12 @@ from dermadapt.model.predictor import Predictor
 from dermadapt.model.scoring import warnings_of
 from dermadapt.progress import track
 from dermadapt.strategies import Neck
-from dermadapt.workflows.adapt.decision import ClassMix, choose_mix, choose_threshold
+from dermadapt.workflows.adapt.decision import (
+    ClassMix,
+    choose_mix,
+    choose_threshold,
+    choose_weights,
+)
 from dermadapt.workflows.adapt.heads import LinearHead, RidgeHeads
 from dermadapt.workflows.adapt.neighbours import (
     HarmCheck,
@@ -206,18 +211,20 @@ def _finish(
         settings.prevalence,
     )
     prior = np.log(mix.used)
-    threshold, basis = None, None
-    if base.detected:
+    source_logits, target_logits = source_logits + prior, target_logits + prior
+    predictor, columns = base.copy(), base.detected_columns
+    predictor.set_head(head.weight.T, head.bias)
+    predictor.calibrate(scale, offset + prior)
+    if columns:
+        weights = choose_weights(source_logits, labels.numpy(), columns, settings.sensitivity)
         threshold, basis = choose_threshold(
-            source_logits + prior,
+            source_logits + np.log(weights),
             labels.numpy(),
-            target_logits + prior,
+            target_logits + np.log(weights),
             len(set(target.images.lesions)),
-            base.detected_columns,
+            columns,
             settings.sensitivity,
             comparison.camera_overlap,
         )
-    predictor = base.copy()
-    predictor.set_head(head.weight.T, head.bias)
-    predictor.calibrate(scale, offset + prior, threshold, basis)
-    return Candidate(predictor, torch.from_numpy(source_logits + prior).float(), mix)
+        predictor.calibrate(scale, offset + prior, threshold, basis, weights[columns].tolist())
+    return Candidate(predictor, torch.from_numpy(source_logits).float(), mix)

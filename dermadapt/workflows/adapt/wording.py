@@ -1,5 +1,6 @@
 """Says in plain words what `adapt` chose, and what a reader must know first."""
 
+from collections.abc import Collection
 from typing import Any
 
 from dermadapt.errors import short_list
@@ -19,7 +20,7 @@ _THRESHOLDS = {
 }
 
 
-def threshold_reason(basis: str, detected: tuple[str, ...], sensitivity: float) -> str:
+def threshold_reason(basis: str, detected: Collection[str], sensitivity: float) -> str:
     """What a threshold rests on."""
     kinds = short_list(detected, 8) if len(detected) == 1 else f"each of {short_list(detected, 8)}"
     return _THRESHOLDS[basis].format(aim=f"{100 * sensitivity:g}% of {kinds}")
