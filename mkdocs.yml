@@ -16,6 +16,6 @@ validation:
 nav:
   - index.md
   - Walk-throughs: [adapt.md, benchmark.md, strategy.md]
-  - Topics: [data.md, images.md, methods.md, configuration.md, reference.md]
+  - Topics: [data.md, images.md, methods.md, training.md, configuration.md, reference.md]
   - Measurements: [results.md, study.md, speed.md]
   - contributing.md

@@ -62,6 +62,7 @@ def downloads():
         ("README.md", "model/report.html"),
         ("docs/adapt.md", "model.onnx"),
         ("docs/benchmark.md", "shift/report.html"),
+        ("docs/training.md", "lightning_logs/version_1/hparams.yaml"),
         ("docs/strategy.md", "comparison/report.html"),
     ],
 )

@@ -229,6 +229,20 @@ def test_hooks_see_what_they_promise(clinics):
     assert model.trainer.callback_metrics["train/classification"] == 0
 
 
+def test_hooks_are_called_in_the_order_that_the_manual_shows(clinics):
+    manual = (ROOT / "docs/training.md").read_text(encoding="utf-8").partition("## The order")[2]
+    names, called = re.findall(r"\| `(\w+)\(.*\)` \|\n", manual.partition("\n## ")[0]), []
+
+    def noting(name, hook):
+        return lambda *arguments: called.append(name) or hook(*arguments)
+
+    strategy = MCC()
+    for name in names:
+        setattr(strategy, name, noting(name, getattr(strategy, name)))
+    fitted(tiny_model(strategy), tiny_data(*clinics), max_steps=1)
+    assert called == names and len(names) == 7
+
+
 def test_neighbours_leave_an_outlier_alone():
     features = torch.tensor([[1, 0], [1, 0.01], [1, 0.02], [-3, 5]])
     logits = torch.tensor([[20.0, 0]] * 3 + [[0, 20.0]])

@@ -91,7 +91,7 @@ class Pixels:
 
     def _record(self, path: str, one_at_a_time: Executor) -> tuple[str, str, str] | str:
         try:
-            key = file_key(path)
+            key = file_digest(path)
             entry = self.store.get(key) or self._add(key, path, one_at_a_time)
         except UnreadableImageError as fault:
             return str(fault)
@@ -100,7 +100,7 @@ class Pixels:
 
     def _add(self, key: str, path: str, one_at_a_time: Executor) -> bytes:
         decoded = decode_square(path, self.side, one_at_a_time)
-        if file_key(path) != key:
+        if file_digest(path) != key:
             raise UnreadableImageError("changed while it was read")
         header = _HEADER.pack(decoded.digest, decoded.perceptual_hash.encode())
         entry = header + decoded.image.tobytes()
@@ -139,7 +139,7 @@ def _square(picture: Picture, side: int, one_at_a_time: Executor) -> Image.Image
         raise InputError(describe_faults("the input", {str(picture): str(fault)})) from fault
 
 
-def file_key(path: str) -> str:
+def file_digest(path: str) -> str:
     """A digest of a file's bytes."""
     try:
         with open(path, "rb") as file:

@@ -37,7 +37,7 @@ from dermadapt.model.distributed import IdleParameters, broadcast_buffers
 from dermadapt.model.encoder import Encoder
 from dermadapt.model.metrics import labelled_scores, validation_scores
 from dermadapt.model.optimizers import OptimizerFactory, build_optimizer, change_learning_rate
-from dermadapt.model.precision import check_weight_precision, has_bfloat16_units
+from dermadapt.model.precision import BFLOAT16_NOTICE, check_weight_precision, has_bfloat16_units
 from dermadapt.model.predictor import Predictor
 from dermadapt.model.schedules import Timeline, check_length_is_stated, inverse_decay, run_length
 from dermadapt.plain import plain, plain_arguments
@@ -398,7 +398,7 @@ class DomainAdapter(LightningModule):
             network.fit_statistics(data.weighted_source(self.input_spec))
         network.trains_in_bfloat16 = self.uses_bfloat16(device, self.trainer.precision)
         if network.trains_in_bfloat16:
-            self._log_info("The backbone trains in bfloat16. For float32, pass precision 32-true.")
+            self._log_info(BFLOAT16_NOTICE)
         steps = run_length(self.trainer, data.steps_per_epoch)
         self.timeline = Timeline(self.strategies.phases, steps)
         self._settings = {}

@@ -33,6 +33,7 @@ class KeepBatchNorm(Callback):
         self._originals = {name: layer for name, layer in layers if isinstance(layer, _KINDS)}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._forget_unconverted(pl_module)
         for name, synchronised in self._restore_originals(pl_module).items():
             original = self._originals[name]
             if not synchronised.training:
@@ -78,9 +79,15 @@ class KeepBatchNorm(Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        self._forget_unconverted(pl_module)
         was_synchronised = bool(self._restore_originals(pl_module))
         if was_synchronised and "only work with GPU" in str(exception):
             raise InputError("sync_batchnorm needs CUDA devices. Leave it out.") from exception
+
+    def _forget_unconverted(self, module: nn.Module) -> None:
+        """Other callbacks may replace layers on purpose, and that is left as it is."""
+        converted = {n for n, m in module.named_modules() if isinstance(m, nn.SyncBatchNorm)}
+        self._originals = {n: layer for n, layer in self._originals.items() if n in converted}
 
     def _restore_originals(self, module: nn.Module) -> dict[str, nn.Module]:
         """Put the model's own layers back, with the latest statistics. Gives those taken out."""

@@ -9,6 +9,8 @@ from torch import nn
 
 from dermadapt.errors import InputError
 
+BFLOAT16_NOTICE = "The backbone trains in bfloat16. For float32, set cpu_bfloat16 to false."
+
 
 class _Operation(Protocol):
     fp32_precision: str

@@ -11,6 +11,7 @@ from dermadapt.data.inputs import inputs_for
 from dermadapt.devices import Device, choose_device
 from dermadapt.errors import InputError, counted
 from dermadapt.files import StrPath, check_writable, locked
+from dermadapt.model.precision import BFLOAT16_NOTICE
 from dermadapt.plain import plain_arguments
 from dermadapt.progress import log_info, task
 from dermadapt.workflows.benchmark.config import GridConfig
@@ -123,11 +124,16 @@ def _rebuild(folder: Path) -> Benchmark:
 def _prepare(jobs: Sequence[Job], bench: Workbench, device: torch.device | None) -> None:
     """Decode the images now, so that bad data fails at once. With a device, cache features too."""
     inputs = {(job.variant.inputs, *job.results): job for job in jobs}
+    in_bfloat16 = False
     for job in inputs.values():
-        model, datas, _ = bench.assemble(job)
+        model, datas, trainer = bench.assemble(job)
+        if device is not None:
+            in_bfloat16 |= model.uses_bfloat16(device, trainer.get("precision", "32-true"))
         spec = model.to(device or "cpu").input_spec
         for data in datas:
             splits = data.splits_for(spec)
             if device is not None:
                 inputs_for(spec, splits.train.keys + splits.validation.keys + splits.predict.keys)
         model.cpu()
+    if in_bfloat16:
+        log_info(BFLOAT16_NOTICE)

@@ -14,7 +14,7 @@ from importlib.util import module_from_spec, resolve_name
 from pathlib import Path
 from types import ModuleType
 
-from dermadapt.data.pixels import file_key
+from dermadapt.data.pixels import file_digest
 from dermadapt.files import StrPath
 from dermadapt.model.adapter import DomainAdapter
 from dermadapt.model.backbones import Backbone
@@ -37,7 +37,7 @@ def digest(*parts: object) -> str:
 def domain_digest(domain: Domain) -> str:
     """A digest of the images' content, file names, labels and ids, but not of their folder."""
     paths = list(domain.rows["path"])
-    keys = list(in_threads(file_key, paths, f"Checking {domain.name}"))
+    keys = list(in_threads(file_digest, paths, f"Checking {domain.name}"))
     facts = domain.rows.drop(columns=["image", "path"]).astype(str).to_dict("list")
     return digest(keys, list(map(os.path.basename, paths)), facts)
 
@@ -45,7 +45,7 @@ def domain_digest(domain: Domain) -> str:
 def path_and_digest(path: StrPath) -> tuple[str, str] | None:
     """A file's path with a digest of its bytes. A folder has none."""
     file = Path(path).expanduser()
-    return (str(file), file_key(str(file))) if file.is_file() else None
+    return (str(file), file_digest(str(file))) if file.is_file() else None
 
 
 def source_files(variant: Variant, strategies: list[type]) -> dict[str, Path]:
@@ -62,7 +62,7 @@ def variant_digest(variant: Variant, model: DomainAdapter, code: dict[str, Path]
     pretrained, weights = model.pretrained, []
     if not isinstance(pretrained, bool):
         names = [one.name for one in model.backbones if isinstance(one, Backbone)]
-        weights = [file_key(str(weights_file(name, pretrained))) for name in names]
+        weights = [file_digest(str(weights_file(name, pretrained))) for name in names]
     texts = {
         name: _text_digest(
             file.read_bytes(), file.suffix == ".py" and file.is_relative_to(_PACKAGE)
