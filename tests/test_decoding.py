@@ -142,3 +142,16 @@ Pixels(16).scan("test", ["0.png", "1.png"])
 print(peak() - before)
 """
     assert int(python("-c", script).split()[-1]) < 1.9 * (6000 * 5000 * 4)
+
+
+@pytest.mark.parametrize("suffix", [".jp2", ".ppm"])
+@pytest.mark.parametrize("bits", [12, 16])
+def test_deep_colour_in_rare_formats_keeps_its_colours(suffix, bits):
+    import cv2
+
+    colour = np.array([200, 120, 255])
+    samples = np.full((64, 64, 3), colour[::-1] * (2**bits - 1) // 255, np.uint16)
+    cv2.imwrite(name := f"deep{suffix}", samples)
+    pixels = Pixels(8)
+    found = pixels[pixels.scan("test", [name]).key[0]].astype(int)
+    assert np.abs(found - colour).max() <= 2

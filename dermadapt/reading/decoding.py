@@ -7,6 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
 from dermadapt.errors import InputError, missing_extra
@@ -141,9 +142,13 @@ def _check_tiff_size(path: str) -> None:
 
 
 def _load_and_squeeze(image: ImageFile.ImageFile, path: str, side: int) -> Decoded:
+    is_colour = image.mode in ("RGB", "RGBA")
+    if is_colour and image.format in ("JPEG2000", "PPM") and _is_deep(path):
+        # Pillow scales these by their container's depth, and rounds the brightest values to 0.
+        return _squeeze(_read_deep_colour(path), side)
     has_16_bit_colour = (
-        image.format in ("PNG", "TIFF")
-        and image.mode in ("RGB", "RGBA")
+        is_colour
+        and image.format in ("PNG", "TIFF")
         and any(";16" in str(tile) for tile in image.tile)
     )
     # Closed here, so that its memory is free before the next large picture starts.
@@ -160,11 +165,20 @@ def _load_and_squeeze(image: ImageFile.ImageFile, path: str, side: int) -> Decod
     return _squeeze(deep, side)
 
 
-def _read_deep_colour(path: str) -> Image.Image:
-    """Read colour of more than 8 bits, which Pillow has no mode for."""
+def _is_deep(path: str) -> bool:
+    samples = _read_samples(path)
+    return samples is not None and samples.dtype != np.uint8
+
+
+def _read_samples(path: str) -> NDArray[np.generic] | None:
     import cv2
 
-    samples = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
+    return cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
+
+
+def _read_deep_colour(path: str) -> Image.Image:
+    """Read colour of more than 8 bits, which Pillow has no mode for."""
+    samples = _read_samples(path)
     if samples is None:
         raise UnreadableImageError("damaged, or a kind of TIFF to save again as 8-bit RGB")
     strips = np.array_split(samples[..., 2::-1] if samples.ndim == 3 else samples, 64)
