@@ -8,11 +8,12 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+import yaml
 from helpers import ROOT, TINY_FLAGS, fitted, quiet_trainer, table_of, tiny_data, tiny_model
 from timm.models.deit import VisionTransformerDistilled
 from timm.models.resnet import BasicBlock, ResNet
 
-from dermadapt import DomainAdapter, InputError, Neck, benchmark
+from dermadapt import DomainAdapter, InputError, Neck, benchmark, classify
 from dermadapt.strategies import ADDA, DANN
 from dermadapt.workflows.benchmark.results import Run, result_rows
 
@@ -120,6 +121,23 @@ def test_a_fit_of_format_1_predicts_the_same_and_resumes(clinics):
     assert margins(DomainAdapter.load_from_checkpoint(path, backbone=backbones())) == expected
     assert margins(resumed(epochs=1)) == expected
     assert margins(model := resumed(epochs=2)) != expected and model.global_step == 8
+
+
+def test_a_checkpoint_of_format_2_still_predicts_the_same(offline):
+    pictures = FIXTURES / "format2_pictures"
+    expected = pd.read_csv(FIXTURES / "format2_predictions.csv", keep_default_na=False)
+    found = classify(FIXTURES / "format2.ckpt", pictures).predictions
+    pd.testing.assert_frame_equal(found, expected, check_dtype=False, atol=1e-4)
+    assert found.flagged.nunique() == 2 and found.warning.nunique() == 2
+
+
+def test_a_config_of_format_1_still_runs(adapted, command):
+    config = yaml.safe_load((adapted.folder / "config.yaml").read_text())
+    del config["recipe"]["camera_weight"]
+    config["recipe"] |= {"steps": 200, "shrinkage": 0.5, "label_smoothing": 0.8}
+    Path("old.yaml").write_text(yaml.safe_dump(config))
+    assert command("adapt", "--config=old.yaml", "--out=out")[0] == 0
+    assert yaml.safe_load(Path("out/config.yaml").read_text())["recipe"]["shrinkage"] == 0.5
 
 
 def test_classify_says_that_a_threshold_of_format_1_is_the_old_kind(adapted, clinics, command):

@@ -96,9 +96,9 @@ def test_heads_are_ridge_regressions_that_never_see_their_fold(seed):
     np.testing.assert_allclose(heads.solve()(rows), np.mean(expected, 0), atol=1e-5)
 
     folds = torch.arange(30).split(10)
-    before = heads.held_out_logits(folds)
+    before = heads.held_out_logits(features, folds)
     heads = RidgeHeads(features, weights, labels.index_fill(0, folds[0], 1), [4, 3], [50, 200])
-    moved = heads.held_out_logits(folds) - before
+    moved = heads.held_out_logits(features, folds) - before
     # Other labels in a fold move its own logits only through the common intercept.
     assert moved[:, folds[0]].std((0, 1)).max() < 0.3 * moved[:, folds[1]].std((0, 1)).max()
 

@@ -11,7 +11,7 @@ _FOLDS = 5
 
 
 def colour_histogram(picture: Integers) -> Floats:
-    """The share of a `uint8` picture's pixels in each cell of an 8 x 8 x 8 grid over RGB."""
+    """The fraction of a `uint8` picture's pixels in each cell of an 8 x 8 x 8 grid over RGB."""
     cells = (picture.reshape(-1, 3) // (256 // LEVELS)) @ np.array([LEVELS**2, LEVELS, 1])
     return np.bincount(cells, minlength=LEVELS**3) / len(cells)
 

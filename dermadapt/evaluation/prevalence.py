@@ -22,8 +22,8 @@ def matched_mix(source_logits: Floats, source_labels: Integers, target_logits: F
     return mix / mix.sum() if mix.sum() > 0 else np.full(classes, 1 / classes)
 
 
-def with_share(mix: Floats, column: int, share: float) -> Floats:
-    """A class mix with one class's share replaced, and the others kept in proportion."""
-    changed: Floats = mix * (1 - share) / (1 - mix[column])
-    changed[column] = share
+def with_fraction(mix: Floats, column: int, fraction: float) -> Floats:
+    """A class mix with one class's fraction replaced, and the others kept in proportion."""
+    changed: Floats = mix * (1 - fraction) / (1 - mix[column])
+    changed[column] = fraction
     return changed

@@ -15,7 +15,7 @@ WARNINGS = (
     "unlike the images that the model has seen",
     "too bright",
 )
-# Each limit lies outside the middle 99% of every clinic that `docs/results.md` lists.
+# `docs/results.md` has how rarely real dermoscopy falls outside these limits.
 _DARKEST, _BRIGHTEST, _LEAST_CONTRAST = 0.15, 0.96, 0.012
 _LEAST_DETAIL, _LEAST_RELATIVE_DETAIL = 0.003, 0.03
 _SIDE = 224

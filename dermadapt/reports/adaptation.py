@@ -91,7 +91,7 @@ def _curves(evidence: Evidence) -> Figure | None:
     roc.plot(flagged[~truth].mean(), flagged[truth].mean(), "o", color=ORANGE, label="threshold")
     roc.set(title="ROC", xlabel="false alarms (1 − specificity)", ylabel="sensitivity")
     precision.set(title="Precision and recall", xlabel="sensitivity", ylabel="precision")
-    calibration.set(title="Calibration", xlabel="stated probability", ylabel="share observed")
+    calibration.set(title="Calibration", xlabel="stated probability", ylabel="fraction observed")
     precision.axhline(truth.mean(), color=GREY, linestyle=":")
     for axes in (roc, calibration):
         axes.axline((0, 0), slope=1, color=GREY, linestyle=":")

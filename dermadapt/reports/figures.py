@@ -33,7 +33,7 @@ def change_by_method(change: pd.DataFrame) -> Figure:
 
 
 def change_by_target(change: pd.DataFrame, sizes: pd.DataFrame) -> Figure:
-    """Each method's change on each target, smallest target first, above its melanoma share."""
+    """Each method's change on each target, smallest target first, above its melanoma fraction."""
     sizes = sizes.sort_values("target_images")
     figure = Figure((9.6, 4.8))
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[3, 1])

@@ -52,7 +52,7 @@ def number(value: float | None, digits: int = 3) -> str:
 
 
 def percent(value: float | None) -> str:
-    """A share as text, never rounded to none or all unless it is."""
+    """A fraction as text, never rounded to none or all unless it is."""
     if value is None or math.isnan(value):
         return "undefined"
     return f"{value:.1%}" if 0 < min(value, 1 - value) < 0.05 else f"{value:.0%}"

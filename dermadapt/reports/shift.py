@@ -63,6 +63,6 @@ def _channels(colours: dict[str, Floats]) -> Figure:
             shares = np.moveaxis(histogram.reshape([LEVELS] * 3), channel, 0).sum((1, 2))
             axes.plot(brightness, shares, label=name, **({} if number else {"c": "k", "lw": 2.5}))
         axes.set(title=title, xlabel="brightness")
-    panels[0].set(ylabel="share of pixels")
+    panels[0].set(ylabel="fraction of pixels")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
     return figure

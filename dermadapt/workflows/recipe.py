@@ -18,7 +18,7 @@ def _backbones() -> list[Backbone]:
 
 @dataclass
 class Recipe:
-    """The settings that are the same for every clinic. `docs/results.md` shows what each buys.
+    """The settings that are the same for every clinic.
 
     Attributes:
         backbones: The frozen backbones. Each gets a linear head, and their outputs are averaged.

@@ -7,13 +7,13 @@ import numpy as np
 from scipy.special import expit, logit, softmax
 
 from dermadapt.evaluation import Floats, Integers
-from dermadapt.evaluation.prevalence import matched_mix, with_share
+from dermadapt.evaluation.prevalence import matched_mix, with_fraction
 from dermadapt.evaluation.scores import log_odds
 from dermadapt.evaluation.thresholds import threshold_for, unlabelled_threshold
 
 # Past this AUROC of a domain classifier, the target is too unlike the source for an estimate.
 _ALIKE = 0.7
-_LEAST_SHARE, _LEAST_WEIGHT = 0.01, 0.1
+_LEAST_FRACTION, _LEAST_WEIGHT = 0.01, 0.1
 # Between these values of `camera_overlap`, the target's cameras come to count as the source's.
 _OTHER_CAMERAS, _SAME_CAMERAS = 0.15, 0.3
 
@@ -46,14 +46,14 @@ def choose_mix(
     estimate = matched_mix(held_out, labels, target)
     if positive is None:
         return ClassMix(source_mix, "source", estimate)
-    share, basis = _likely_share(estimate[positive], source_mix[positive], domain_auroc)
+    fraction, basis = _likely_fraction(estimate[positive], source_mix[positive], domain_auroc)
     if prevalence is not None:
-        share, basis = prevalence, "stated"
-    return ClassMix(with_share(source_mix, positive, share), basis, estimate)
+        fraction, basis = prevalence, "stated"
+    return ClassMix(with_fraction(source_mix, positive, fraction), basis, estimate)
 
 
-def _likely_share(estimate: float, source: float, domain_auroc: float) -> tuple[float, str]:
-    estimate = float(np.clip(estimate, _LEAST_SHARE, 1 - _LEAST_SHARE))
+def _likely_fraction(estimate: float, source: float, domain_auroc: float) -> tuple[float, str]:
+    estimate = float(np.clip(estimate, _LEAST_FRACTION, 1 - _LEAST_FRACTION))
     if domain_auroc < _ALIKE:
         return estimate, "estimated"
     # Another camera moves the estimate as much as more melanomas do. So it may only raise the

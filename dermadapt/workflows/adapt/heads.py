@@ -1,6 +1,6 @@
 """Linear heads on frozen features, solved by least squares."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -45,44 +45,50 @@ class RidgeHeads:
         widths: Sequence[int],
         shrinkages: Sequence[float],
     ) -> None:
-        self.features, self.weights, self.widths = features, weights, list(widths)
+        self.weights, self.widths = weights, list(widths)
         one_hot = F.one_hot(labels).float()
         self.bias = weights.sum(0) @ one_hot
         self.targets = one_hot - self.bias
-        self.grams, self.moments = self._normal_equations(torch.arange(len(labels)))
-        for gram, shrinkage in zip(self.grams, shrinkages, strict=True):
+        self.equations = list(self._normal_equations(features, torch.arange(len(labels))))
+        for (gram, _), shrinkage in zip(self.equations, shrinkages, strict=True):
             gram.diagonal().add_(shrinkage * len(gram) / 1000)
 
     def solve(self, penalties: Sequence[Tensor] = (), weight: float = 0.0) -> LinearHead:
         """The head, with `weight` times `w @ penalty @ w` added to each backbone's loss."""
         if not weight:
-            return self._solve(self.grams, self.moments)
-        pairs = zip(self.grams, penalties, strict=True)
-        return self._solve((gram.add(extra, alpha=weight) for gram, extra in pairs), self.moments)
+            return self._solve(self.equations)
+        pairs = zip(self.equations, penalties, strict=True)
+        return self._solve((gram.add(more, alpha=weight), moment) for (gram, moment), more in pairs)
 
-    def held_out_logits(self, folds: Iterable[Tensor]) -> Tensor:
-        """Logits from heads solved without the image's fold, shape (views, images, classes)."""
+    def held_out_logits(self, features: Tensor, folds: Iterable[Tensor]) -> Tensor:
+        """The training features' logits, each from a head that was solved without its fold.
+
+        Returns:
+            Shape (views, images, classes).
+        """
         logits = torch.empty(*self.weights.shape, len(self.bias))
         for rows in folds:
-            grams, moments = self._normal_equations(rows)
-            grams = [own.neg_().add_(whole) for whole, own in zip(self.grams, grams, strict=True)]
-            moments = [whole - own for whole, own in zip(self.moments, moments, strict=True)]
-            logits[:, rows] = self._solve(grams, moments)(self.features[:, rows])
+            pairs = zip(self.equations, self._normal_equations(features, rows), strict=True)
+            head = self._solve(
+                (fold_gram.neg_().add_(gram), moment - fold_moment)
+                for (gram, moment), (fold_gram, fold_moment) in pairs
+            )
+            logits[:, rows] = head(features[:, rows])
         return logits
 
-    def _normal_equations(self, rows: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    def _normal_equations(self, features: Tensor, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Both sides for one backbone at a time, since each matrix takes about 50 MB."""
         roots = self.weights[:, rows, None].sqrt()
         targets = (self.targets[rows] * roots).flatten(0, 1)
-        grams, moments = [], []
-        for features in self.features.split(self.widths, 2):
-            weighted = features[:, rows].mul_(roots).flatten(0, 1)
-            grams.append(weighted.T @ weighted)
-            moments.append(weighted.T @ targets)
-        return grams, moments
+        for own in features.split(self.widths, 2):
+            weighted = own[:, rows].mul_(roots).flatten(0, 1)
+            yield weighted.T @ weighted, weighted.T @ targets
 
-    def _solve(self, grams: Iterable[Tensor], moments: Sequence[Tensor]) -> LinearHead:
-        solutions = [
-            torch.cholesky_solve(moment, torch.linalg.cholesky(gram))
-            for gram, moment in zip(grams, moments, strict=True)
-        ]
+    def _solve(self, equations: Iterable[tuple[Tensor, Tensor]]) -> LinearHead:
+        solutions = []
+        for gram, moment in equations:
+            # Not `cholesky_solve`, which copies the factor.
+            lower = torch.linalg.cholesky(gram)
+            halfway = torch.linalg.solve_triangular(lower, moment, upper=False)
+            solutions.append(torch.linalg.solve_triangular(lower.T, halfway, upper=True))
         return LinearHead(torch.cat(solutions) / len(solutions), self.bias)

@@ -11,6 +11,7 @@ from dermadapt.data.batches import draw_probabilities
 from dermadapt.data.cameras import through_random_cameras
 from dermadapt.data.grouping import shuffled_ranks
 from dermadapt.data.splits import ImageSet, LabelledImageSet, Splits
+from dermadapt.errors import counted
 from dermadapt.evaluation import Floats
 from dermadapt.evaluation.calibration import fit_calibration
 from dermadapt.evaluation.distances import domain_auroc, domain_scores
@@ -18,7 +19,7 @@ from dermadapt.model.encoder import Encoder
 from dermadapt.model.precision import full_precision
 from dermadapt.model.predictor import Predictor
 from dermadapt.model.scoring import warnings_of
-from dermadapt.progress import track
+from dermadapt.progress import log_info, track
 from dermadapt.strategies import Neck
 from dermadapt.workflows.adapt.decision import (
     ClassMix,
@@ -114,7 +115,9 @@ def train(
 
     shrinkages = [recipe.shrinkage_of(backbone) for backbone in recipe.backbones]
     ridge = RidgeHeads(source.features, weights, labels, encoder.widths, shrinkages)
-    held_out = ridge.held_out_logits(track(folds, "Training", len(folds)))
+    held_out = ridge.held_out_logits(source.features, track(folds, "Training", len(folds)))
+    comparison = _compare(source, target, labels, splits)
+    del source  # Its features would add to the peak of memory.
     scale, offset = _calibration(held_out, labels)
     plain, penalties = ridge.solve(), neighbour_penalties(target.features, encoder.widths)
 
@@ -131,7 +134,6 @@ def train(
         base.detected_columns or range(len(offset)),
         recipe,
     )
-    comparison = _compare(source, target, labels, splits)
     candidates = {
         name: _finish(base, head, held_out, labels, target, comparison, splits, settings)
         for name, head in {NOT_ADAPTED: plain, ADAPTED: adapted(check.weight)}.items()
@@ -145,6 +147,10 @@ def _standardised_features(
     """The source, plain and through random cameras, and the target. Sets the model's scaling."""
     spec, network = base.input_spec, base.network
     views = spec, through_random_cameras(spec)
+    log_info(
+        f"Features are needed for {counted(len(source), 'source image')}, for those again through "
+        "random cameras, and for the target."
+    )
     source_features = torch.stack([stacked_features(source, view) for view in views])
     target_features = stacked_features(target, spec)
     chunks = source_features.flatten(0, 1).split(256), weights.flatten().split(256)
