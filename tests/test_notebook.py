@@ -203,3 +203,5 @@ def test_scores_keep_their_precision_under_either_tf32_interface(
     with full_precision(torch.device("cuda")):
         assert settings()[:2] == ["ieee", "ieee"]
     assert settings() == lowered
+    set_precision(interface, False)
+    assert torch.backends.cudnn.allow_tf32, "torch's export reads this, and it can raise"

@@ -33,9 +33,11 @@ def full_precision(device: torch.device) -> Iterator[None]:
 
 
 def _restore(operation: _Operation, precision: str) -> None:
-    # A value that was inherited from a broader setting must go on following that setting.
+    # A value that was inherited from a broader setting must go on following that setting. cuDNN's
+    # TF32 is its own default, and torch's export fails if convolutions alone have lost that.
     operation.fp32_precision = "none"
-    if operation.fp32_precision != precision:
+    is_cudnn = operation is getattr(torch.backends.cudnn, "conv", None)
+    if is_cudnn or operation.fp32_precision != precision:
         operation.fp32_precision = precision
 
 
