@@ -118,7 +118,8 @@ def train(
     held_out = ridge.held_out_logits(source.features, track(folds, "Training", len(folds)))
     comparison = _compare(source, target, labels, splits)
     del source  # Its features would add to the peak of memory.
-    scale, offset = _calibration(held_out, labels)
+    every_view = held_out.flatten(0, 1).numpy(), labels.repeat(len(held_out)).numpy()
+    scale, offset = calibration = fit_calibration(*every_view)
     plain, penalties = ridge.solve(), neighbour_penalties(target.features, encoder.widths)
 
     @cache
@@ -135,7 +136,9 @@ def train(
         recipe,
     )
     candidates = {
-        name: _finish(base, head, held_out, labels, target, comparison, splits, settings)
+        name: _finish(
+            base, head, calibration, held_out, labels, target, comparison, splits, settings
+        )
         for name, head in {NOT_ADAPTED: plain, ADAPTED: adapted(check.weight)}.items()
     }
     return Trained(candidates, check, comparison)
@@ -174,10 +177,6 @@ def _without_warnings(base: Predictor, target: _Domain) -> _Domain:
     return _Domain(target.images.take(rows), target.features[rows]) if len(rows) else target
 
 
-def _calibration(held_out: Tensor, labels: Tensor) -> tuple[Floats, Floats]:
-    return fit_calibration(held_out.flatten(0, 1).numpy(), labels.repeat(len(held_out)).numpy())
-
-
 def _compare(source: _Domain, target: _Domain, labels: Tensor, splits: Splits) -> Comparison:
     rows, others = (
         np.arange(0, n, 1 + n // _COMPARED) for n in map(len, (source.images, target.images))
@@ -196,6 +195,7 @@ def _compare(source: _Domain, target: _Domain, labels: Tensor, splits: Splits) -
 def _finish(
     base: Predictor,
     head: LinearHead,
+    calibration: tuple[Floats, Floats],
     held_out: Tensor,
     labels: Tensor,
     target: _Domain,
@@ -204,7 +204,7 @@ def _finish(
     settings: Settings,
 ) -> Candidate:
     """Give a copy of the model this head, its calibration and its threshold."""
-    scale, offset = _calibration(held_out, labels)
+    scale, offset = calibration
     source_logits = held_out[0].numpy() @ scale + offset
     target_logits = head(target.features).numpy() @ scale + offset
     mix = choose_mix(
